@@ -1,0 +1,64 @@
+"""Functional neural networks on JAX."""
+
+from fnn import data, export, init, losses, metrics, models, nn, ops, optim
+from fnn.core.context import Buffers, Context, Params
+from fnn.core.declarations import Buffer, param
+from fnn.core.effects import commit, is_training, next_key, unbind
+from fnn.core.errors import Error
+from fnn.core.module import Module, call, predict
+from fnn.core.paths import select
+from fnn.store.checkpoints import Checkpoints
+from fnn.store.weights import load, save
+from fnn.train.callbacks import EarlyStopping, Every
+from fnn.train.evaluation import evaluate
+from fnn.train.history import History
+from fnn.train.loop import fit
+from fnn.train.objectives import Weighted, supervised
+from fnn.train.run import Diverged, Interrupted, Run
+from fnn.train.state import TrainState
+from fnn.train.step import apply_gradients, compute_gradients, make_step
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Buffer",
+    "Buffers",
+    "Checkpoints",
+    "Context",
+    "Diverged",
+    "EarlyStopping",
+    "Error",
+    "Every",
+    "History",
+    "Interrupted",
+    "Module",
+    "Params",
+    "Run",
+    "TrainState",
+    "Weighted",
+    "apply_gradients",
+    "call",
+    "commit",
+    "compute_gradients",
+    "data",
+    "evaluate",
+    "export",
+    "fit",
+    "init",
+    "is_training",
+    "load",
+    "losses",
+    "make_step",
+    "metrics",
+    "models",
+    "next_key",
+    "nn",
+    "ops",
+    "optim",
+    "param",
+    "predict",
+    "save",
+    "select",
+    "supervised",
+    "unbind",
+]

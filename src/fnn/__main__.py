@@ -1,0 +1,3 @@
+from fnn.cli.commands import main
+
+main()

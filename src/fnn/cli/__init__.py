@@ -1,0 +1,1 @@
+"""The `fnn` command: configs, run folders, and the commands on them."""

@@ -1,0 +1,169 @@
+"""The commands. Results go to standard output; progress and errors go to standard error."""
+
+import sys
+import warnings
+from pathlib import Path
+from typing import Annotated, Any, TextIO
+
+import jax
+import numpy as np
+import typer
+
+from fnn import export, nn
+from fnn.cli import config, inputs, inspection, recipes, training
+from fnn.cli.folder import RunFolder, to_json
+from fnn.core.errors import ArgumentError, Error
+from fnn.core.files import write_text
+from fnn.core.module import predict
+from fnn.data.batches import Batches
+from fnn.train.evaluation import evaluate
+from fnn.train.history import format_row
+from fnn.train.run import Interrupted
+
+app = typer.Typer(
+    help="Train, evaluate and export neural networks.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="The folder that fnn train wrote.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, a line for each result.")]
+Averaged = Annotated[bool, typer.Option("--averaged", help="Use the weights' moving average.")]
+
+
+@app.command("train")
+def train_command(
+    name: Annotated[
+        str, typer.Argument(metavar="CONFIG", help="A TOML file, or mnist, housing or line.")
+    ],
+    *,
+    out: Annotated[
+        Path | None, typer.Option(metavar="RUN", help="The run folder. [default: runs/CONFIG]")
+    ] = None,
+    settings: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a config key.")
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on from the checkpoint.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the run.")] = False,
+) -> None:
+    """Train a model, and write a run folder."""
+    if resume and overwrite:
+        raise ArgumentError("pass --resume or --overwrite, not both")
+    path = config.locate(name)
+    own_config = resume and path == RunFolder(path.parent).config_file
+    folder = RunFolder(out or (path.parent if own_config else Path("runs", path.stem)))
+    chosen = config.read(path, settings or ())
+    try:
+        history = training.train(chosen, folder, resume=resume, overwrite=overwrite)
+    except Interrupted as interrupted:
+        complain("interrupted", f"{interrupted}. Run the same command with --resume to go on.")
+        raise typer.Exit(128 + interrupted.signal) from None
+    say(f"{folder.path}: {format_row(history[-1])}")
+
+
+@app.command("eval")
+def eval_command(run: Run, *, json: Json = False, averaged: Averaged = False) -> None:
+    """Measure a trained model on its held-out data."""
+    folder = RunFolder(run)
+    model, params, buffers = folder.trained(averaged=averaged)
+    settings = folder.config()
+    data = Batches(inputs.load(settings.data)[1], settings.train.batch_size)
+    metrics = evaluate(model, recipes.objective(folder.preprocessing()), (params, buffers), data)
+    say(to_json(metrics) if json else format_row(metrics))
+
+
+@app.command("predict")
+def predict_command(
+    run: Run,
+    files: Annotated[
+        list[Path], typer.Argument(metavar="FILE...", help="Images, or CSV files with a header.")
+    ],
+    *,
+    json: Json = False,
+    invert: Annotated[bool, typer.Option("--invert", help="Images are dark on light.")] = False,
+    averaged: Averaged = False,
+) -> None:
+    """Predict from raw input, with the run's own preprocessing."""
+    folder = RunFolder(run)
+    model, params, buffers = folder.trained(averaged=averaged)
+    preprocessing = folder.preprocessing()
+    origins, x = preprocessing.read(files, invert=invert)
+    if preprocessing.columns is None:
+        for file in np.array(files)[np.median(x, (1, 2, 3)) > 200]:
+            warnings.warn(f"{file} is mostly light, unlike the data; try --invert", stacklevel=1)
+    forward = jax.jit(lambda p, b, x: predict(model, p, b, preprocessing(x)))
+    outputs = np.concatenate([forward(params, buffers, part) for part in Batches(x, 256)])
+    classes = preprocessing.classes
+    outputs = np.asarray(jax.nn.softmax(outputs)) if classes else outputs
+    for origin, output in zip(origins, outputs, strict=True):
+        result: dict[str, Any] = {"prediction": float(output[0])}
+        text = f"{output[0]:.6g}"
+        if classes:
+            label = int(output.argmax())
+            result = {"label": label, "class": classes[label], "probability": float(output[label])}
+            text = f"{classes[label]} ({output[label]:.1%})"
+        say(to_json(origin | result) if json else f"{':'.join(map(str, origin.values()))}: {text}")
+
+
+@app.command("export")
+def export_command(
+    run: Run,
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="Where to write the program.")],
+    *,
+    training: Annotated[bool, typer.Option("--training", help="A training program.")] = False,
+    text: Annotated[bool, typer.Option("--text", help="Write readable StableHLO.")] = False,
+    averaged: Averaged = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file.")] = False,
+) -> None:
+    """Write a program that takes raw input and runs without the model's code."""
+    if file.exists() and not overwrite:
+        raise ArgumentError(f"{file} exists; pass --overwrite to replace it")
+    folder = RunFolder(run)
+    settings, preprocessing = folder.config(), folder.preprocessing()
+    x = np.zeros((1, *preprocessing.shape), np.float32)
+    program: export.FrozenProgram | export.TrainingProgram
+    if training:
+        model = recipes.model(settings.model, preprocessing)
+        y = np.zeros(1, np.int32) if preprocessing.classes else np.zeros((1, 1), np.float32)
+        optimizer = recipes.optimizer(settings.optimizer)
+        program = export.training(model, recipes.objective(preprocessing), optimizer, (x, y))
+    else:
+        model, params, buffers = folder.trained(averaged=averaged)
+        whole = nn.Sequential(preprocess=preprocessing, model=model)
+        program = export.inference(whole, {"model": params}, x, buffers={"model": buffers})
+    if text:
+        write_text(file, program.text())
+    else:
+        program.save(file)
+    say(str(file))
+
+
+@app.command("inspect")
+def inspect_command(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A file or folder that fnn wrote.")],
+) -> None:
+    """Describe weights, a checkpoint, a program or a run, and verify a file's checksum."""
+    for line in inspection.report(file):
+        say(line)
+
+
+def say(line: str, stream: TextIO | None = None) -> None:
+    """Print a line with its control characters escaped, since it may quote a user's file."""
+    print("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line), file=stream)
+
+
+def complain(kind: str, message: object) -> None:
+    for line in f"{kind}: {message}".split("\n"):
+        say(line, sys.stderr)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: complain("warning", message)
+        try:
+            app(arguments, prog_name="fnn")
+        except (Error, OSError) as error:
+            complain("error", error)
+            sys.exit(1)

@@ -1,0 +1,109 @@
+"""A run folder: the resolved config, the preprocessing, metrics, weights and checkpoints."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import pydantic
+import tomli_w
+
+from fnn.cli import config as schema
+from fnn.cli import recipes
+from fnn.cli.inputs import Preprocessing
+from fnn.core.context import Buffers, Params
+from fnn.core.errors import ArgumentError, FileError
+from fnn.core.files import sweep, write_text
+from fnn.core.module import Module
+from fnn.store.checkpoints import Checkpoints
+from fnn.store.weights import load
+from fnn.train.history import History
+
+# The keys that may change when a run resumes, since they alter no step that it has taken.
+_FREE_KEYS = {
+    *("data.path", "train.epochs", "train.max_steps", "train.patience"),
+    *("train.checkpoint_every", "train.max_to_keep", "train.keep_best"),
+}
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config_file = path / "config.toml"
+        self.preprocessing_file = path / "preprocessing.json"
+        self.metrics_file = path / "metrics.jsonl"
+        self.weights_file = path / "weights.safetensors"
+        self.checkpoint_folder = path / "checkpoints"
+        self._logged: int | None = None
+
+    def check_free(self) -> None:
+        files = (self.config_file, self.preprocessing_file, self.metrics_file, self.weights_file)
+        if any(file.exists() for file in files) or Checkpoints(self.checkpoint_folder).steps():
+            raise FileError(
+                f"{self.path} already holds a run. Pass --resume to go on with it, --overwrite to "
+                "replace it, or another --out."
+            )
+
+    def check_resumable(self, config: schema.Config) -> None:
+        if not self.config_file.exists():
+            self.check_free()
+            return
+        then, now = (schema.flat(c.model_dump(exclude_none=True)) for c in (self.config(), config))
+        for key in sorted({*then, *now} - _FREE_KEYS):
+            if then.get(key) != now.get(key):
+                raise ArgumentError(
+                    f"cannot resume {self.path}: {key} was {then.get(key)!r}, and now is "
+                    f"{now.get(key)!r}. To use the run's own config, pass {self.config_file}."
+                )
+
+    def clear(self) -> None:
+        """Delete the results that fnn wrote here, and nothing else."""
+        for path in (c.path for c in Checkpoints(self.checkpoint_folder).listing()):
+            path.unlink()
+        self.metrics_file.unlink(missing_ok=True)
+        self.weights_file.unlink(missing_ok=True)
+
+    def record(self, config: schema.Config, preprocessing: Preprocessing) -> None:
+        sweep(self.path)
+        write_text(self.config_file, tomli_w.dumps(config.model_dump(exclude_none=True)))
+        write_text(self.preprocessing_file, preprocessing.model_dump_json(indent=2) + "\n")
+
+    def log(self, history: History, *, rewrite: bool = False) -> None:
+        """Bring `metrics.jsonl` up to date. A killed run's file may be ahead, so start it anew."""
+        rows = history[0 if rewrite else self._logged :]
+        text = "".join(to_json(row) + "\n" for row in rows)
+        if rewrite or self._logged is None:
+            write_text(self.metrics_file, text)
+        else:
+            with self.metrics_file.open("a", encoding="utf-8") as file:
+                file.write(text)
+        self._logged = len(history)
+
+    def config(self) -> schema.Config:
+        if not self.config_file.is_file():
+            raise FileError(f"{self.path} is not a run folder: it has no config.toml")
+        return schema.read(self.config_file)
+
+    def preprocessing(self) -> Preprocessing:
+        try:
+            return Preprocessing.model_validate_json(self.preprocessing_file.read_bytes())
+        except pydantic.ValidationError as error:
+            problem = error.errors()[0]["msg"]
+            raise FileError(f"{self.preprocessing_file} is damaged: {problem}") from None
+
+    def trained(self, *, averaged: bool) -> tuple[Module, Params, Buffers]:
+        model = recipes.model(self.config().model, self.preprocessing())
+        if not self.weights_file.exists():
+            raise FileError(f"{self.path} has no weights yet; finish it with fnn train --resume")
+        weights = load(self.weights_file)
+        if averaged and "averaged" not in weights:
+            raise ArgumentError("--averaged needs a run that was trained with optimizer.ema_decay")
+        if "params" not in weights:
+            raise FileError(f"{self.weights_file} has no 'params'; fnn train did not write it")
+        return model, weights["averaged" if averaged else "params"], weights.get("buffers", {})
+
+
+def to_json(row: dict[str, Any]) -> str:
+    """One line of standard JSON, which has no NaN or infinity: those become null."""
+    spoilt = [key for key, v in row.items() if isinstance(v, float) and not math.isfinite(v)]
+    return json.dumps(row | dict.fromkeys(spoilt))

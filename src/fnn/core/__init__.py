@@ -1,0 +1,1 @@
+"""Modules, contexts, paths and errors: what every other package builds on."""

@@ -1,0 +1,108 @@
+"""How a module says which arrays it needs, without holding any."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, cast
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from fnn.core.binding import Binding
+from fnn.core.errors import ArgumentError, EffectError, ShapeError, check_int
+
+Initializer: TypeAlias = Callable[[jax.Array, tuple[int, ...], Any], jax.Array]
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class Declaration:
+    shape: tuple[int, ...]
+    init: Initializer
+    dtype: jnp.dtype[Any]
+
+    def __init__(
+        self, shape: Sequence[int], init: Initializer, *, dtype: DTypeLike = jnp.float32
+    ) -> None:
+        if not isinstance(shape, Sequence):
+            raise ArgumentError(f"shape must be a tuple of sizes, such as (3,); got {shape!r}")
+        if not callable(init) or isinstance(init, type):
+            raise ArgumentError(
+                f"init must be an initializer, such as fnn.init.Normal(); got {init!r}"
+            )
+        shape = tuple(check_int("each size in shape", size, 0) for size in shape)
+        vars(self).update(shape=shape, init=init, dtype=jnp.dtype(dtype))
+
+    def create(self, key: jax.Array, path: str) -> jax.Array:
+        if jax.dtypes.canonicalize_dtype(self.dtype) != self.dtype:
+            raise ArgumentError(f"{path} is {self.dtype}, which needs JAX's jax_enable_x64 setting")
+        value = jnp.asarray(self.init(key, self.shape, self.dtype), self.dtype)
+        if value.shape != self.shape:
+            raise ShapeError(f"{path} is {self.shape}, but its initializer gave {value.shape}")
+        return value
+
+
+class Param(Declaration):
+    """A trained array."""
+
+
+def param(shape: Sequence[int], init: Initializer, *, dtype: DTypeLike = jnp.float32) -> jax.Array:
+    """Declare a trained array. Assign it in `__init__`; during a call, the attribute is the array.
+
+    >>> class Scale(fnn.Module):
+    ...     def __init__(self, width):
+    ...         self.gain = fnn.param((width,), fnn.init.Constant(2.0))
+    ...     def __call__(self, x):
+    ...         return x * self.gain
+    >>> Scale(2).init(jax.random.key(0))
+    {'gain': Array([2., 2.], dtype=float32)}
+    """
+    return cast(jax.Array, Param(shape, init, dtype=dtype))
+
+
+class Buffer(Declaration):
+    """Declare state that is not trained, such as running statistics. It travels in the Context.
+
+    >>> class Counter(fnn.Module):
+    ...     def __init__(self):
+    ...         self.calls = fnn.Buffer((), fnn.init.Constant(0), dtype=jnp.int32)
+    ...     def __call__(self):
+    ...         self.calls.set(self.calls.value + 1)
+    >>> _, ctx = Counter().run({}, fnn.Context(train=True, buffers=Counter().init_buffers()))
+    >>> ctx.buffers
+    {'calls': Array(1, dtype=int32)}
+    """
+
+    @property
+    def value(self) -> jax.Array:
+        """The current array."""
+        raise self._unbound()
+
+    def set(self, value: ArrayLike, /) -> None:
+        """Replace the array with one of the same shape. No gradient flows through it."""
+        raise self._unbound()
+
+    def _unbound(self) -> EffectError:
+        return EffectError("a Buffer has a value only during run, fnn.call or fnn.predict")
+
+
+class BoundBuffer(Buffer):
+    """A Buffer during a call. Like a bound module, it is equal only to itself."""
+
+    _binding: Binding
+    _name: str
+
+    def __init__(self, declared: Buffer, binding: Binding, name: str) -> None:
+        vars(self).update(vars(declared), _binding=binding, _name=name)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    @property
+    def value(self) -> jax.Array:
+        return self._binding.read(self._name)
+
+    def set(self, value: ArrayLike, /) -> None:
+        self._binding.write(self._name, value)

@@ -1,0 +1,341 @@
+"""Module, and the binding of arrays to a short-lived copy of it."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fnn.core import fields
+from fnn.core.binding import Binding, Frame, Observer
+from fnn.core.context import Buffers, Context, Params
+from fnn.core.declarations import BoundBuffer, Buffer, Declaration, Param
+from fnn.core.errors import ArgumentError, DefinitionError, EffectError, Error, FrozenError
+from fnn.core.keys import check_key, fold
+from fnn.core.paths import check_leaves, flatten, join, nest
+
+P = ParamSpec("P")
+R = TypeVar("R")
+R_co = TypeVar("R_co", covariant=True)
+M = TypeVar("M", bound="Module")
+
+
+class Model(Protocol[P, R_co]):
+    """A Module, as a type checker sees its `__call__`."""
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
+
+
+class Module:
+    """Describes a network and holds no arrays.
+
+    Assign children, `fnn.param`s, `fnn.Buffer`s and settings in `__init__`, and compute in
+    `__call__`. Once `__init__` returns, the module is frozen (its lists become tuples), hashable,
+    equal by value and picklable.
+
+    >>> class Net(fnn.Module):
+    ...     def __init__(self, width):
+    ...         self.hidden = fnn.nn.Linear(13, width)
+    ...     def __call__(self, x):
+    ...         return jax.nn.relu(self.hidden(x))
+    >>> params = Net(32).init(jax.random.key(0))
+    >>> Net(32).apply(params, jnp.ones((5, 13))).shape
+    (5, 32)
+    """
+
+    # Slots keep fnn's own records out of vars(), which holds the user's attributes alone.
+    __slots__ = ("__dict__", "__weakref__", "_fnn_binding", "_fnn_declared", "_fnn_identity")
+    _fnn_binding: Binding | None
+    _fnn_declared: dict[str, Declaration]
+    _fnn_identity: tuple[int, object] | None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        _refuse_custom_equality(cls)
+        if "__call__" in vars(cls):
+            cls.__call__ = _as_layer(vars(cls)["__call__"])  # type: ignore[method-assign]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        # Class decorators, such as dataclass, add their methods after __init_subclass__ has run.
+        _refuse_custom_equality(cls)
+        if not hasattr(cls.__init__, "_fnn_freezes"):
+            cls.__init__ = _freezing(cls.__init__)  # type: ignore[method-assign]
+        self = super().__new__(cls)
+        _record(self, binding=None, identity=None, declared={})
+        return self
+
+    def __init__(self) -> None:
+        pass
+
+    if TYPE_CHECKING:
+
+        def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+    def init(self, key: jax.Array, /) -> Params:
+        """Fresh parameters. Each depends on `key` and on its own path alone."""
+        return _create(self, Param, check_key(key))
+
+    def init_buffers(self, /) -> Buffers:
+        """Fresh buffers; `{}` for a model without any."""
+        return _create(self, Buffer, jax.random.key(0))
+
+    def apply(self: Model[P, R], params: Params, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Call the model in evaluation mode. A model with buffers needs `fnn.predict`."""
+        if buffers := declared(self, Buffer):
+            raise ArgumentError(
+                f"{type(self).__name__} has buffers ({next(iter(buffers))}), which apply cannot "
+                "take. Use fnn.predict(model, params, buffers, x)."
+            )
+        return predict(self, params, {}, *args, **kwargs)
+
+    def run(
+        self: Model[P, R], params: Params, ctx: Context, /, *args: P.args, **kwargs: P.kwargs
+    ) -> tuple[R, Context]:
+        """Call the model in the mode of `ctx`. Returns its output and the next Context."""
+        return observe(lambda bound: bound(*args, **kwargs), self, params, ctx, None)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._fnn_check_open(name)
+        if name in ("init", "init_buffers", "apply", "run"):
+            raise DefinitionError(f"an attribute named {name!r} would hide Module.{name}")
+        super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        self._fnn_check_open(name)
+        super().__delattr__(name)
+
+    def _fnn_check_open(self, name: str) -> None:
+        if self._fnn_identity is not None:
+            raise FrozenError(
+                f"cannot change {type(self).__name__}.{name}: a module is frozen once __init__ "
+                "returns. Keep changing state in an fnn.Buffer."
+            )
+
+    def __eq__(self, other: object) -> bool:
+        # Bound copies of equal modules hold different arrays, and must not share a cached trace.
+        if not isinstance(other, Module) or self._fnn_binding or other._fnn_binding:
+            return self is other
+        return self._fnn_identity == other._fnn_identity
+
+    def __hash__(self) -> int:
+        return id(self) if self._fnn_binding or not self._fnn_identity else self._fnn_identity[0]
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._fnn_binding:
+            raise DefinitionError("a bound module lives for one call, and cannot be copied")
+        return vars(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        _freeze(self)
+
+    def __repr__(self) -> str:
+        shown = vars(unbound(self)).items()
+        items = [f"{name}={value!r}" for name, value in shown if not name.startswith("_")]
+        if len(line := ", ".join(items)) <= 100 and "\n" not in line:
+            return f"{type(self).__name__}({line})"
+        body = "".join(f"\n{item}," for item in items).replace("\n", "\n  ")
+        return f"{type(self).__name__}({body}\n)"
+
+
+def call(
+    fn: Callable[Concatenate[M, P], R],
+    model: M,
+    params: Params,
+    ctx: Context,
+    /,
+    *args: P.args,
+    **kwargs: P.kwargs,
+) -> tuple[R, Context]:
+    """Run `fn(bound_model, *args, **kwargs)`. Returns its result and the next Context.
+
+    `fn` is a method, such as `Autoencoder.encode`, or any function of the model.
+
+    >>> model = fnn.nn.Linear(3, 2)
+    >>> params = model.init(jax.random.key(0))
+    >>> fnn.call(lambda m: m.weight.shape, model, params, fnn.Context(train=False))[0]
+    (3, 2)
+    """
+    if getattr(fn, "__self__", None) is model:
+        raise ArgumentError(f"pass the method from its class: {fn.__qualname__}")
+    return observe(lambda bound: fn(bound, *args, **kwargs), model, params, ctx, None)
+
+
+def predict(
+    model: Model[P, R], params: Params, buffers: Buffers, /, *args: P.args, **kwargs: P.kwargs
+) -> R:
+    """Call any model in evaluation mode.
+
+    >>> model = fnn.nn.BatchNorm(3)
+    >>> params, buffers = model.init(jax.random.key(0)), model.init_buffers()
+    >>> fnn.predict(model, params, buffers, jnp.ones((5, 3))).shape
+    (5, 3)
+    """
+    ctx = Context(train=False, buffers=buffers)
+    output: R = observe(lambda bound: bound(*args, **kwargs), model, params, ctx, None)[0]
+    return output
+
+
+def observe(
+    fn: Callable[[Any], R], model: Any, params: Params, ctx: Context, observer: Observer | None
+) -> tuple[R, Context]:
+    """`call`, with an observer that sees the output of each layer."""
+    arrays, buffers = flatten(params), flatten(check_context(ctx).buffers)
+    name = type(model).__name__
+    check_leaves(declared(model, Param), arrays, f"the parameters do not fit {name}")
+    hint = "" if buffers else " (start from model.init_buffers())"
+    check_leaves(declared(model, Buffer), buffers, f"the buffers do not fit {name}{hint}")
+
+    frame = Frame(ctx.key, jax.tree.map(jnp.asarray, buffers), model._fnn_binding, observer)
+    root = Binding(unbound(model), frame, None, "", ctx.train)
+    try:
+        result = fn(_bind(root, jax.tree.map(jnp.asarray, arrays)))
+    finally:
+        frame.open = False
+    for binding in frame.loans:
+        raise EffectError(
+            "fnn.unbind was not followed by fnn.commit(module, ctx), so its buffers and its key "
+            "would be lost",
+            layer=binding.label,
+        )
+    root.advance()
+    return result, Context(train=ctx.train, key=root.key(), buffers=nest(frame.buffers))
+
+
+def check_context(ctx: Context) -> Context:
+    if not isinstance(ctx, Context):
+        raise ArgumentError(f"expected an fnn.Context; got {type(ctx).__name__}")
+    return ctx
+
+
+def unbound(module: M) -> M:
+    return module._fnn_binding.module if module._fnn_binding else module
+
+
+def declared(module: Any, kind: type[Declaration]) -> dict[str, Declaration]:
+    """The parameters or buffers of `module` and of all below it, by path."""
+    if not isinstance(module, Module):
+        raise ArgumentError(f"expected an instance of fnn.Module; got {module!r}")
+    return {path: item for path, item in module._fnn_declared.items() if isinstance(item, kind)}
+
+
+def _create(module: Module, kind: type[Declaration], key: jax.Array) -> dict[str, Any]:
+    items = declared(module, kind).items()
+    return nest({path: item.create(fold(key, *path.split("/")), path) for path, item in items})
+
+
+def _bind(binding: Binding, params: dict[str, jax.Array]) -> Module:
+    def bind_item(name: str, item: Any) -> Any:
+        if isinstance(item, Module):
+            return _bind(Binding(item, binding.frame, binding, name, binding.train), params)
+        if isinstance(item, Param):
+            return params[join(binding.path, name)]
+        return BoundBuffer(item, binding, name) if isinstance(item, Buffer) else item
+
+    module: Module = binding.module
+    binding.params = {path: params[join(binding.path, path)] for path in declared(module, Param)}
+    copy = object.__new__(type(module))
+    vars(copy).update(fields.transform(vars(module), bind_item))
+    _record(copy, binding=binding, identity=module._fnn_identity, declared=module._fnn_declared)
+    return copy
+
+
+def _record(module: Module, **records: object) -> None:
+    for name, value in records.items():
+        object.__setattr__(module, f"_fnn_{name}", value)
+
+
+def _freeze(module: Module) -> None:
+    attributes = fields.transform(vars(module), functools.partial(_check_item, module))
+    vars(module).update(attributes)
+    paths: dict[int, str] = {}
+    found: dict[str, Declaration] = {}
+    for path, item in _declarations(module):
+        if (first := paths.setdefault(id(item), path)) != path or path in found:
+            raise DefinitionError(
+                f"{type(module).__name__} holds one array under both {first!r} and {path!r}. They "
+                "look tied, but would be trained apart. To tie them, keep one attribute and use it "
+                "twice in __call__; for separate weights, construct each on its own."
+            )
+        found[path] = item
+    identity = (type(module), fields.identity(attributes))
+    _record(module, identity=(hash(identity), identity), declared=found)
+
+
+def _declarations(module: Module) -> Iterator[tuple[str, Declaration]]:
+    for names, item in fields.walk(vars(module)):
+        if isinstance(item, Module | Declaration) and any(not n or "/" in n for n in names):
+            raise DefinitionError(f"a child's name cannot be empty or hold a '/'; got {names}")
+        if isinstance(item, Declaration):
+            yield join(*names), item
+        elif isinstance(item, Module):
+            yield from ((join(*names, path), d) for path, d in item._fnn_declared.items())
+
+
+def _check_item(module: Module, path: str, item: Any) -> Any:
+    where = f"{type(module).__name__}.{path}"
+    if isinstance(item, jax.Array | np.ndarray):
+        raise DefinitionError(
+            f"{where} is an array, and a module holds none. Declare it with fnn.param or "
+            "fnn.Buffer, or compute it in __call__."
+        )
+    if isinstance(item, Module) and (item._fnn_binding or item._fnn_identity is None):
+        raise DefinitionError(f"{where} is a bound or unfinished module; a child must be neither")
+    item = frozenset(item) if isinstance(item, set) else item
+    try:
+        hash(item)
+    except TypeError as error:
+        raise DefinitionError(f"{where} must be hashable ({error})") from None
+    return item
+
+
+def _refuse_custom_equality(cls: type[Module]) -> None:
+    if cls.__eq__ is not Module.__eq__ or cls.__hash__ is not Module.__hash__:
+        raise DefinitionError(
+            f"{cls.__name__} defines __eq__ or __hash__, so JAX could run one layer with another's "
+            "weights. Modules already compare by value; on a dataclass, pass eq=False."
+        )
+
+
+def _freezing(init: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(init)
+    def init_and_freeze(self: Module, /, *args: Any, **kwargs: Any) -> None:
+        init(self, *args, **kwargs)
+        if type(self).__init__ is init_and_freeze:  # and not a super().__init__()
+            _freeze(self)
+
+    init_and_freeze._fnn_freezes = True  # type: ignore[attr-defined]
+    return init_and_freeze
+
+
+def _as_layer(method: Callable[..., R]) -> Callable[..., R]:
+    """Wrap a `__call__`, so that errors, profiles and observers know which layer is running."""
+
+    @functools.wraps(method)
+    def layer_call(self: Module, /, *args: Any, **kwargs: Any) -> R:
+        binding = self._fnn_binding
+        if binding is None:
+            if self._fnn_declared:
+                raise DefinitionError(
+                    f"{type(self).__name__} was called without its parameters. Use "
+                    "model.apply(params, x); inside a model, assign the layer in __init__."
+                )
+            return method(self, *args, **kwargs)
+        binding.enter()
+        try:
+            with jax.named_scope(binding.name or type(self).__name__):
+                output = method(self, *args, **kwargs)
+        except Error as error:
+            error.layer = error.layer or binding.label
+            raise
+        except Exception as error:
+            if not any(note.startswith("in layer ") for note in getattr(error, "__notes__", ())):
+                error.add_note(f"in layer {binding.label}")
+            raise
+        if binding.frame.observer:
+            binding.frame.observer(binding, output)
+        return output
+
+    return layer_call

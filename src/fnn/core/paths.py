@@ -1,0 +1,116 @@
+"""Paths into trees of arrays, such as "blocks/0/weight", and the selectors that pick them."""
+
+import fnmatch
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+
+from fnn.core.errors import ArgumentError, TreeError, nearest
+
+Tree: TypeAlias = Any
+Selector: TypeAlias = str | Sequence[str]
+
+
+def join(*parts: str) -> str:
+    return "/".join(part for part in parts if part)
+
+
+def flatten(tree: Tree) -> dict[str, Any]:
+    """The leaves of any pytree by path, in JAX's order."""
+    leaves: dict[str, Any] = {}
+    for keys, leaf in jax.tree.leaves_with_path(tree):
+        path = jax.tree_util.keystr(keys, simple=True, separator="/")
+        if path in leaves:
+            raise TreeError(f"two leaves share the path {path!r}; rename the key that holds a '/'")
+        leaves[path] = leaf
+    return leaves
+
+
+def refill(tree: Tree, leaves: Mapping[str, Any]) -> Tree:
+    """`tree` with each leaf replaced by the one at its path in `leaves`, where there is one."""
+    values = [leaves.get(path, leaf) for path, leaf in flatten(tree).items()]
+    return jax.tree.unflatten(jax.tree.structure(tree), values)
+
+
+def nest(leaves: Mapping[str, Any]) -> dict[str, Any]:
+    """Nested dicts that hold each leaf at its path."""
+    tree: dict[str, Any] = {}
+    for path, leaf in leaves.items():
+        *parents, name = path.split("/")
+        node = tree
+        for parent in parents:
+            node = node.setdefault(parent, {})
+        node[name] = leaf
+    return tree
+
+
+def describe(leaf: Any) -> str:
+    """An array's type as JAX prints it: `float32[3,4]`."""
+    if not hasattr(leaf, "dtype"):
+        return type(leaf).__name__
+    return f"{leaf.dtype}[{','.join(map(str, leaf.shape))}]"
+
+
+def check_leaves(
+    expected: Mapping[str, Any], got: Mapping[str, Any], problem: str, *, dtypes: bool = False
+) -> None:
+    """Raise with every missing, extra and misshapen path, if there is one."""
+    lines = [f"missing: {path} {describe(expected[path])}" for path in expected if path not in got]
+    lines += [f"extra: {path} {describe(got[path])}" for path in got if path not in expected]
+    for path in filter(got.__contains__, expected):
+        want, have = expected[path], got[path]
+        if np.shape(want) != np.shape(have) or (dtypes and describe(want) != describe(have)):
+            lines.append(f"differs: {path} should be {describe(want)}, is {describe(have)}")
+    if lines:
+        raise TreeError("\n  ".join([f"{problem}:", *lines]))
+
+
+def _matches(pattern: str, path: str) -> bool:
+    """Whether `pattern` names `path` or one of its parents."""
+    parts = path.split("/")
+    reached = {0}
+    for piece in pattern.split("/"):
+        if piece == "**" and reached:
+            reached = set(range(min(reached), len(parts) + 1))
+        else:
+            reached = {
+                i + 1 for i in reached if i < len(parts) and fnmatch.fnmatchcase(parts[i], piece)
+            }
+    return bool(reached)
+
+
+def choose(paths: Iterable[str], selector: Selector) -> list[str]:
+    """The paths that `selector` picks, in their given order."""
+    paths = list(paths)
+    patterns = [selector] if isinstance(selector, str) else selector
+    if not (isinstance(patterns, Sequence) and patterns and all(type(p) is str for p in patterns)):
+        raise ArgumentError(f"a selector is a glob such as '**/bias', or a list; got {selector!r}")
+    chosen = set(paths) if patterns[0].startswith("!") else set()
+    for pattern in patterns:
+        glob = pattern.removeprefix("!")
+        found = {path for path in paths if _matches(glob, path)}
+        if not found:
+            hint = f"The nearest are {nearest(glob, paths, 3)}." if paths else "There are none."
+            raise ArgumentError(f"the selector {pattern!r} matches no path. {hint}")
+        chosen = chosen | found if glob == pattern else chosen - found
+    if not chosen:
+        raise ArgumentError(f"the selector {selector!r} excludes every path")
+    return [path for path in paths if path in chosen]
+
+
+def select(tree: Tree, selector: Selector) -> Tree:
+    """A tree like `tree` that is True at the selected paths: a mask for optax.
+
+    In a selector, `*` stands for any part of one name and `**` for any number of names. Naming a
+    layer selects all that it holds. A list of globs applies in order, and one that starts with `!`
+    takes paths away. A glob that matches nothing raises.
+
+    >>> params = {"body": {"bias": 0.0, "weight": 0.0}, "head": {"bias": 0.0}}
+    >>> fnn.select(params, ["**/bias", "!head"])
+    {'body': {'bias': True, 'weight': False}, 'head': {'bias': False}}
+    """
+    paths = flatten(tree)
+    chosen = set(choose(paths, selector))
+    return refill(tree, {path: path in chosen for path in paths})

@@ -1,0 +1,121 @@
+"""Minibatches of arrays."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from fnn.core.errors import ArgumentError, ShapeError, check_int
+from fnn.core.paths import Tree, describe, flatten
+
+
+class Batches:
+    """Cuts a pytree of equally long arrays into batches. The last batch may be short.
+
+    With `shuffle`, the order depends on `seed` and the epoch alone. Each `for` loop over the object
+    is its next epoch; `fit` numbers the epochs itself, so that a resumed run sees the same order.
+    Memory-mapped arrays are read a batch at a time; `fit` puts all others on the device whole.
+
+    >>> for x, y in fnn.data.Batches((np.arange(5), -np.arange(5)), 3):
+    ...     print(x, y)
+    [0 1 2] [ 0 -1 -2]
+    [3 4] [-3 -4]
+    """
+
+    def __init__(
+        self,
+        arrays: Tree,
+        batch_size: int,
+        *,
+        shuffle: bool = False,
+        seed: int = 0,
+        drop_last: bool = False,
+    ) -> None:
+        self.batch_size = check_int("batch_size", batch_size)
+        self.seed = check_int("seed", seed, 0)
+        self.shuffle, self.drop_last = shuffle, drop_last
+        self.arrays = jax.tree.map_with_path(_as_array, arrays, is_leaf=_is_list_of_values)
+        lengths = {path: len(array) for path, array in flatten(self.arrays).items()}
+        if len({*lengths.values()}) > 1:
+            raise ShapeError(f"the arrays must be equally long; their lengths are {lengths}")
+        self.examples: int = next(iter(lengths.values()), 0)
+        if len(self) == 0:
+            needed = f", and drop_last needs {batch_size}" if self.examples else ""
+            raise ShapeError(f"the data is empty: it has {self.examples} examples{needed}")
+        self._passes = 0
+
+    def __len__(self) -> int:
+        full, rest = divmod(self.examples, self.batch_size)
+        return full + (rest > 0 and not self.drop_last)
+
+    def __iter__(self) -> Iterator[Any]:
+        self._passes += 1
+        return self.epoch(self._passes - 1)
+
+    def epoch(self, number: int) -> Iterator[Any]:
+        """The batches of one epoch, counted from 0."""
+        return read(self, order(self, check_int("number", number, 0)), 0)
+
+    def __repr__(self) -> str:
+        return f"Batches({self.examples:,} examples in {len(self):,} of {self.batch_size})"
+
+
+def order(data: Batches, epoch: int) -> NDArray[np.int32] | None:
+    if not data.shuffle:
+        return None
+    # NumPy promises that RandomState, unlike Generator, draws the same in every release.
+    random = np.random.RandomState(np.random.PCG64([data.seed, epoch]))
+    return random.permutation(data.examples).astype(np.int32)
+
+
+def read(data: Batches, rows: NDArray[np.int32] | None, first: int) -> Iterator[Any]:
+    """The batches from number `first` on, with the examples in the order of `rows`."""
+    for start in range(first * data.batch_size, len(data) * data.batch_size, data.batch_size):
+        span = slice(start, start + data.batch_size)
+        index = span if rows is None else rows[span]
+        yield jax.tree.map(lambda array, index=index: array[index], data.arrays)
+
+
+def in_memory(data: Batches) -> bool:
+    return not any(isinstance(array, np.memmap) for array in jax.tree.leaves(data.arrays))
+
+
+def settings(data: Batches) -> dict[str, Any]:
+    """What must stay the same for a run to resume. The fingerprint samples a thousand rows."""
+    arrays, fingerprint = flatten(data.arrays), xxhash.xxh3_64()
+    for array in arrays.values():
+        for row in np.asarray(array[:: -(-data.examples // 1000)]):
+            fingerprint.update(row.tobytes())
+    return {
+        "batch_size": data.batch_size,
+        "shuffle": bool(data.shuffle),
+        "seed": data.seed if data.shuffle else None,
+        "drop_last": bool(data.drop_last),
+        "shape": " ".join(map(describe, arrays.values())),
+        "fingerprint": fingerprint.hexdigest(),
+    }
+
+
+def _is_list_of_values(node: Any) -> bool:
+    """Whether `node` is an array typed as lists of numbers, rather than a list of arrays."""
+    while isinstance(node, list) and node and isinstance(node[0], list):
+        node = node[0]
+    return isinstance(node, list) and (not node or np.isscalar(node[0]))
+
+
+def _as_array(keys: Any, leaf: Any) -> Any:
+    array = leaf if isinstance(leaf, jax.Array | np.memmap) else np.asarray(leaf)
+    name = f"arrays{jax.tree_util.keystr(keys)}"
+    if array.ndim == 0 or not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
+        raise ArgumentError(
+            f"{name} must be numbers with a row for each example; got {describe(array)}"
+        )
+    narrow = jax.dtypes.canonicalize_dtype(array.dtype)
+    narrowed = narrow != array.dtype and narrow.kind in "iu" and array.size
+    if narrowed and (array.min() < np.iinfo(narrow).min or array.max() > np.iinfo(narrow).max):
+        raise ArgumentError(f"{name} holds integers beyond {narrow}, which JAX would wrap around")
+    return array

@@ -1,0 +1,143 @@
+"""MNIST and Fashion-MNIST."""
+
+import hashlib
+import os
+import shutil
+import struct
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fnn.core.errors import FileError
+from fnn.core.files import PathLike, replacing
+from fnn.data.idx import read_idx
+
+Split: TypeAlias = tuple[NDArray[Any], NDArray[Any]]
+
+BUNDLED = Path(__file__).with_name("bundled")
+_FILES = ("train-images-idx3", "train-labels-idx1", "t10k-images-idx3", "t10k-labels-idx1")
+# MD5 of each unpacked file, since copies in the wild are gzipped in different ways.
+_CHECKSUMS = {
+    "mnist": (
+        "6bbc9ace898e44ae57da46a324031adb",
+        "a25bea736e30d166cdddb491f175f624",
+        "2646ac647ad5339dbf082846283269ea",
+        "27ae3e4e09519cfbb04c329615203637",
+    ),
+    "fashion-mnist": (
+        "f4a8712d7a061bf5bd6d2ca38dc4d50a",
+        "9018921c3c673c538a1fc5bad174d6f9",
+        "8181f5470baa50b63fa0f6fddb340f0a",
+        "15d484375f8d13e6eb1aabb0c3f46965",
+    ),
+}
+_MIRRORS = {
+    "mnist": (
+        "https://ossci-datasets.s3.amazonaws.com/mnist/",
+        "https://storage.googleapis.com/cvdf-datasets/mnist/",
+    ),
+    "fashion-mnist": ("http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",),
+}
+
+
+def mnist_sample() -> tuple[Split, Split]:
+    """The first 5,000 training and 1,000 test digits of `mnist`. They ship with fnn.
+
+    >>> (images, labels), test = fnn.data.mnist_sample()
+    >>> images.shape, images.dtype.name, labels[:3]
+    ((5000, 28, 28, 1), 'uint8', array([5, 0, 4], dtype=int32))
+    """
+    return _splits([read_idx(_find(BUNDLED, file)) for file in _FILES], BUNDLED)
+
+
+def mnist(path: PathLike | None = None) -> tuple[Split, Split]:
+    """`(images, labels)` for training and for testing. Images are uint8, `(N, 28, 28, 1)`.
+
+    `path` is a folder with the four IDX files, gzipped or not. Without it, they are downloaded
+    once, checked, and kept in the user's cache folder, or in `$FNN_CACHE` if that is set.
+
+    MNIST is © Yann LeCun and Corinna Cortes, derived from NIST's data, under CC BY-SA 3.0.
+    """
+    return _load("mnist", path)
+
+
+def fashion_mnist(path: PathLike | None = None) -> tuple[Split, Split]:
+    """Pictures of clothes, in the form of `mnist`. © 2017 Zalando SE, under the MIT licence."""
+    return _load("fashion-mnist", path)
+
+
+def _load(name: str, path: PathLike | None) -> tuple[Split, Split]:
+    files = list(zip(_FILES, _CHECKSUMS[name], strict=True))
+    if path is None:
+        return _splits([_fetch(name, file, checksum) for file, checksum in files], name)
+    arrays = [read_idx(_find(Path(path).expanduser(), file)) for file in _FILES]
+    splits = _splits(arrays, path)
+    if tuple(map(_checksum, arrays)) != _CHECKSUMS[name]:
+        warnings.warn(f"the files in {path} are not the published {name}", stacklevel=3)
+    return splits
+
+
+def _find(folder: Path, file: str) -> Path:
+    for spelling in (file, file.replace("-idx", ".idx")):
+        for path in (folder / f"{spelling}-ubyte", folder / f"{spelling}-ubyte.gz"):
+            if path.is_file():
+                return path
+    raise FileError(f"{folder} is not a folder that holds {file}-ubyte or {file}-ubyte.gz")
+
+
+def _fetch(name: str, file: str, checksum: str) -> NDArray[Any]:
+    import http.client
+    import urllib.error
+    import urllib.request
+
+    import platformdirs
+
+    def checked(path: Path) -> NDArray[Any]:
+        if _checksum(array := read_idx(path)) != checksum:
+            raise FileError("the file has the wrong checksum")
+        return array
+
+    cache = Path(os.environ.get("FNN_CACHE") or platformdirs.user_cache_dir("fnn"))
+    path = cache / name / f"{file}-ubyte.gz"
+    try:
+        return checked(path)
+    except FileError:
+        failures = []
+    for url in (mirror + path.name for mirror in _MIRRORS[name]):
+        print(f"downloading {url}", file=sys.stderr)
+        try:
+            with replacing(path) as written:
+                with urllib.request.urlopen(url, timeout=30) as response, written.open("wb") as out:
+                    shutil.copyfileobj(response, out)
+                return checked(written)
+        except (FileError, http.client.HTTPException) as error:
+            failures.append(f"\n  {url}: {error.__cause__ or error}")
+            if isinstance(error.__cause__, urllib.error.HTTPError):
+                error.__cause__.close()
+    raise FileError(
+        f"could not download {name}. Give the path of a folder with its files.{''.join(failures)}"
+    )
+
+
+def _checksum(array: NDArray[Any]) -> str:
+    digest = hashlib.md5(usedforsecurity=False)
+    digest.update(struct.pack(f">HBB{array.ndim}I", 0, 0x08, array.ndim, *array.shape))
+    digest.update(array.data)
+    return digest.hexdigest()
+
+
+def _splits(arrays: Sequence[NDArray[Any]], source: PathLike) -> tuple[Split, Split]:
+    def split(images: NDArray[Any], labels: NDArray[Any]) -> Split:
+        if images.dtype != np.uint8 or labels.ndim != 1 or images.shape != (len(labels), 28, 28):
+            raise FileError(
+                f"{source} should hold a 28x28 image of bytes for each label; it has images "
+                f"{images.dtype}{images.shape} and labels {labels.shape}"
+            )
+        return images[..., None], labels.astype(np.int32)
+
+    return split(*arrays[:2]), split(*arrays[2:])

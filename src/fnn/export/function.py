@@ -1,0 +1,151 @@
+"""One function on pytrees, lowered by `jax.export`, with a description that any JAX can read."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.mlir import ir
+from jax.interpreters import mlir, partial_eval
+
+from fnn.core.errors import ArgumentError, FileError, ShapeError
+from fnn.core.keys import is_key
+from fnn.core.paths import Tree, check_leaves, flatten, refill
+from fnn.store import structure
+
+PLATFORMS = ("cpu", "cuda", "tpu")
+BATCH = "batch"
+
+
+@dataclasses.dataclass(frozen=True)
+class Function:
+    """Takes one tree of arrays. `info` is JSON: its inputs, its outputs, and their structure."""
+
+    info: dict[str, Any]
+    code: bytes
+    text: str
+
+    @classmethod
+    def lower(
+        cls, fn: Callable[[Tree], Tree], arguments: Tree, name: str, prunable: str | None = None
+    ) -> "Function":
+        """Lower `fn(arguments)`. Arguments under the path `prunable` are dropped if unused."""
+        specs = {path: _spec(leaf) for path, leaf in flatten(arguments).items()}
+        results = []
+
+        def on_leaves(*leaves: jax.Array) -> list[jax.Array]:
+            words = refill(arguments, dict(zip(specs, leaves, strict=True)))
+            result = jax.tree.map(jnp.asarray, fn(jax.tree.map(_wrap_key, arguments, words)))
+            results.append((structure.encode(result), list(flatten(result))))
+            return list(map(structure.unwrap_key, jax.tree.leaves(result)))
+
+        with _without_source_paths():
+            try:
+                traced = jax.make_jaxpr(on_leaves)(*specs.values())
+            except jax.errors.InconclusiveDimensionOperation as error:
+                raise ShapeError(
+                    f"the model does not work for every batch size: {error}"
+                ) from error
+            needed = [not (prunable and path.startswith(f"{prunable}/")) for path in specs]
+            jaxpr, used = partial_eval.dce_jaxpr(
+                traced.jaxpr, [True] * len(traced.out_avals), needed
+            )
+            specs = {path: specs[path] for path, use in zip(specs, used, strict=True) if use}
+            pruned = functools.partial(jax.core.eval_jaxpr, jaxpr, traced.consts)
+            pruned.__name__ = name  # type: ignore[attr-defined]
+            exported = jax.export.export(jax.jit(pruned), platforms=PLATFORMS)(*specs.values())
+        ((layout, paths),) = results
+        info = {
+            "inputs": [_describe(*item) for item in specs.items()],
+            "outputs": [_describe(*item) for item in zip(paths, exported.out_avals, strict=True)],
+            "structure": layout,
+            "jax": jax.__version__,
+        }
+        with mlir.make_ir_context():
+            module = ir.Module.parse(exported.mlir_module())
+            text = module.operation.get_asm(large_elements_limit=64, enable_debug_info=False)
+        return cls(info, bytes(exported.serialize()), str(text))
+
+    def __call__(self, arguments: Tree) -> Tree:
+        leaves = self._checked(arguments)
+        try:
+            results = self._compiled(*leaves)
+        except Exception as error:
+            if "RESOURCE_EXHAUSTED" in str(error):
+                raise
+            raise FileError(
+                f"JAX {jax.__version__} cannot run this program, which JAX {self.info['jax']} "
+                f"wrote ({error}). Its weights, signature and text are intact. Export it again "
+                "from the model's code, with fnn.export or `fnn export RUN FILE`."
+            ) from error
+        paths = [output["path"] for output in self.info["outputs"]]
+        return structure.decode(
+            self.info["structure"], dict(zip(paths, results, strict=True)).__getitem__
+        )
+
+    @functools.cached_property
+    def _compiled(self) -> Callable[..., Any]:
+        return jax.jit(jax.export.deserialize(bytearray(self.code)).call)
+
+    def _checked(self, arguments: Tree) -> list[jax.Array]:
+        given = {
+            p: jnp.asarray(structure.unwrap_key(leaf)) for p, leaf in flatten(arguments).items()
+        }
+        inputs = {spec["path"]: spec for spec in self.info["inputs"]}
+        batched = (given.get(path) for path, spec in inputs.items() if BATCH in spec["shape"])
+        size = next((len(leaf) for leaf in batched if leaf is not None and leaf.ndim), 1)
+        if size == 0:
+            raise ShapeError("a program needs a batch of at least one example")
+        expected = {}
+        for path, spec in inputs.items():
+            shape = tuple(size if n == BATCH else n for n in spec["shape"])
+            expected[path] = jax.ShapeDtypeStruct(shape, jnp.dtype(spec["dtype"]))
+            if path in given and np.can_cast(given[path].dtype, expected[path].dtype, "safe"):
+                given[path] = given[path].astype(expected[path].dtype)
+        check_leaves(expected, given, "the arguments do not fit this program", dtypes=True)
+        return [given[path] for path in inputs]
+
+
+def with_free_batch(example: Tree) -> Tree:
+    """The shapes of `example`, with the first axis of every array left open."""
+    (batch,) = jax.export.symbolic_shape(BATCH)
+    specs = {path: _spec(leaf) for path, leaf in flatten(example).items()}
+    if len({spec.shape[0] for spec in specs.values() if spec.shape}) != 1:
+        shapes = {path: spec.shape for path, spec in specs.items()}
+        raise ArgumentError(f"the example's arrays must share a first, batch axis; got {shapes}")
+    free = {p: s.update(shape=(batch, *s.shape[1:])) for p, s in specs.items() if s.shape}
+    return refill(example, specs | free)
+
+
+def signature(specs: list[Mapping[str, Any]]) -> dict[str, str]:
+    return {s["path"]: f"{s['dtype']}[{','.join(map(str, s['shape']))}]" for s in specs}
+
+
+def _spec(leaf: Any) -> jax.ShapeDtypeStruct:
+    """The shape and type of a leaf, without its device. A typed key travels as its words."""
+    shaped = jax.eval_shape(structure.unwrap_key, leaf)
+    return jax.ShapeDtypeStruct(shaped.shape, shaped.dtype)
+
+
+def _wrap_key(like: Any, words: jax.Array) -> jax.Array:
+    return jax.random.wrap_key_data(words) if is_key(like) else words
+
+
+def _describe(path: str, spec: Any) -> dict[str, Any]:
+    shape = [n if isinstance(n, int) else str(n) for n in spec.shape]
+    return {"path": path, "dtype": spec.dtype.name, "shape": shape}
+
+
+@contextlib.contextmanager
+def _without_source_paths() -> Iterator[None]:
+    option = "jax_traceback_in_locations_limit"
+    before = getattr(jax.config, option)
+    jax.config.update(option, 0)
+    try:
+        yield
+    finally:
+        jax.config.update(option, before)

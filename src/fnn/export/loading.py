@@ -1,0 +1,30 @@
+"""Opening a program."""
+
+from typing import Any
+
+import numpy as np
+
+from fnn.core.errors import FileError
+from fnn.core.files import PathLike
+from fnn.export.frozen import FrozenProgram
+from fnn.export.function import Function
+from fnn.export.trainable import TrainingProgram
+from fnn.store import container
+
+KINDS = {kind._kind: kind for kind in (FrozenProgram, TrainingProgram)}
+
+
+def load(path: PathLike) -> Any:
+    """The `FrozenProgram` or `TrainingProgram` in a file.
+
+    A program is code: run one only if you trust its source. Loading runs nothing, and the weights,
+    signature and text open under any version of JAX.
+    """
+    contents = container.read(path)
+    if contents.kind not in KINDS:
+        raise FileError(f"{path} is no program (its kind is {contents.kind!r}); use fnn.load")
+    functions = {}
+    for name, info in contents.info["functions"].items():
+        code, text = (np.asarray(contents.tree[part][name]).tobytes() for part in ("code", "text"))
+        functions[name] = Function(info, code, text.decode())
+    return KINDS[contents.kind](functions, contents.tree["weights"])

@@ -1,0 +1,41 @@
+"""What both kinds of program share: named functions, weights, and one file."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+import numpy as np
+
+from fnn.core.files import PathLike
+from fnn.core.paths import Tree
+from fnn.export.function import Function, signature
+from fnn.store import container
+
+
+class Program:
+    _kind: ClassVar[str]
+
+    def __init__(self, functions: Mapping[str, Function], weights: Tree) -> None:
+        self._functions = dict(functions)
+        self.weights = weights
+
+    def signature(self) -> dict[str, dict[str, dict[str, str]]]:
+        """For each function, the type of each of its `inputs` and `outputs`, by path."""
+        return {
+            name: {side: signature(function.info[side]) for side in ("inputs", "outputs")}
+            for name, function in self._functions.items()
+        }
+
+    def text(self) -> str:
+        """The program as StableHLO, for reading. Large constants are left out."""
+        return "\n".join(f"// {name}\n{f.text}" for name, f in self._functions.items())
+
+    def save(self, path: PathLike) -> None:
+        """Write one safetensors file, atomically and with a checksum."""
+        functions = self._functions.items()
+        tree = {
+            "weights": self.weights,
+            "code": {name: np.frombuffer(f.code, np.uint8) for name, f in functions},
+            "text": {name: np.frombuffer(f.text.encode(), np.uint8) for name, f in functions},
+        }
+        info = {"functions": {name: f.info for name, f in functions}}
+        container.write(path, container.Contents(self._kind, info, tree))

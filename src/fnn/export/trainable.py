@@ -1,0 +1,85 @@
+"""Training programs: initialization and a step, without the model's code."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from fnn.core.errors import ArgumentError, check_int
+from fnn.core.module import Module
+from fnn.core.paths import Selector, Tree, flatten, refill
+from fnn.export.function import Function, with_free_batch
+from fnn.export.program import Program
+from fnn.train.objectives import Objective
+from fnn.train.state import TrainState
+from fnn.train.step import Reduction, compute_gradients, make_step
+
+
+class TrainingProgram(Program):
+    """`startup` and `main`. It holds no weights: restore them with `fnn.Checkpoints`."""
+
+    _kind = "training program"
+
+    def startup(self, seed: int = 0) -> TrainState:
+        """The state that `fit` starts from with this `seed`. `opt_state` is plain containers."""
+        if check_int("seed", seed, 0) >= 2**31:
+            raise ArgumentError(f"seed must be below 2**31; got {seed}")
+        return TrainState(**self._functions["startup"]({"seed": np.int32(seed)}))
+
+    def main(self, state: TrainState, batch: Tree) -> Any:
+        """Take a step on a batch of any size, and return `(state, metrics)`.
+
+        A program without an optimizer returns what `compute_gradients` does instead:
+        `(grads, state, metrics)`.
+        """
+        if not dataclasses.is_dataclass(state):
+            raise ArgumentError("main needs a TrainState: run startup, and restore into that")
+        result = self._functions["main"]({"state": state, "batch": batch})
+        state = refill(state, flatten(result["state"]))
+        if "grads" in result:
+            return result["grads"], state, result["metrics"]
+        return state, result["metrics"]
+
+
+def training(
+    model: Module,
+    objective: Objective,
+    optimizer: optax.GradientTransformation | None,
+    batch: Tree,
+    *,
+    wrt: Selector | None = None,
+    reduction: Reduction = "mean",
+) -> TrainingProgram:
+    """Export initialization and `make_step` for cpu, cuda and tpu, with a free batch size.
+
+    `batch` is an example, in which the first axis of every array is the batch.
+
+    >>> batch = jnp.ones((4, 13)), jnp.ones(4)
+    >>> objective = fnn.supervised(fnn.losses.squared_error)
+    >>> program = fnn.export.training(fnn.nn.Linear(13, 1), objective, optax.sgd(0.1), batch)
+    >>> state, metrics = program.main(program.startup(0), batch)
+    >>> state
+    TrainState(step=1, 14 parameters, 0 buffer values)
+    """
+
+    def startup(arguments: Tree) -> TrainState:
+        key = jax.random.key(arguments["seed"])
+        return TrainState.create(model, optimizer or optax.identity(), key)
+
+    def main(arguments: Tree) -> dict[str, Any]:
+        state, batch = arguments["state"], arguments["batch"]
+        if optimizer is None:
+            result = compute_gradients(model, objective, state, batch, wrt=wrt, reduction=reduction)
+            return dict(zip(("grads", "state", "metrics"), result, strict=True))
+        step = make_step(model, objective, optimizer, wrt=wrt, reduction=reduction)
+        return dict(zip(("state", "metrics"), step(state, batch), strict=True))
+
+    seed = {"seed": np.int32(0)}
+    arguments = {"state": jax.eval_shape(startup, seed), "batch": with_free_batch(batch)}
+    functions = {
+        "startup": Function.lower(startup, seed, "startup"),
+        "main": Function.lower(main, arguments, "step"),
+    }
+    return TrainingProgram(functions, {})

@@ -1,0 +1,5 @@
+"""Ready architectures."""
+
+from fnn.models.lenet import LeNet
+
+__all__ = ["LeNet"]

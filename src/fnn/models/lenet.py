@@ -1,0 +1,30 @@
+"""The two-block convolutional network for 28x28 grey images."""
+
+import math
+
+import jax
+from jax.typing import ArrayLike
+
+from fnn import nn
+from fnn.core.module import Module
+from fnn.init import Normal
+from fnn.ops import max_pool
+
+
+class LeNet(Module):
+    """From images of shape `(..., 28, 28, 1)` to logits of shape `(..., 10)`.
+
+    >>> model = fnn.models.LeNet()
+    >>> model.apply(model.init(jax.random.key(0)), jnp.zeros((2, 28, 28, 1))).shape
+    (2, 10)
+    """
+
+    def __init__(self) -> None:
+        self.conv1 = nn.Conv2d(1, 20, 5)
+        self.conv2 = nn.Conv2d(20, 50, 5)
+        self.fc = nn.Linear(800, 10, weight_init=Normal(0.0, math.sqrt(2 / (800**2 * 10))))
+
+    def __call__(self, images: ArrayLike) -> jax.Array:
+        x = max_pool(jax.nn.relu(self.conv1(images)), (2, 2))
+        x = max_pool(jax.nn.relu(self.conv2(x)), (2, 2))
+        return self.fc(jax.lax.collapse(x, -3))

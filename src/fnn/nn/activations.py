@@ -1,0 +1,86 @@
+"""Activations as layers. Unlike the functions in `jax.nn`, they pickle and compare by value.
+
+>>> fnn.nn.ReLU().apply({}, jnp.array([-1.0, 2.0]))
+Array([0., 2.], dtype=float32)
+"""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from fnn.core.dtypes import floating, widened
+from fnn.core.errors import check_real
+from fnn.core.module import Module
+
+
+class ReLU(Module):
+    """`max(x, 0)`, with a gradient of 0 at 0."""
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        return jax.nn.relu(x)
+
+
+class LeakyReLU(Module):
+    """`x` where it is positive, and `negative_slope * x` elsewhere."""
+
+    def __init__(self, negative_slope: float = 0.01) -> None:
+        self.negative_slope = check_real("negative_slope", negative_slope)
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        x = floating(x)
+        return jnp.where(x > 0, x, self.negative_slope * x)
+
+
+class ELU(Module):
+    """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
+
+    def __init__(self, alpha: float = 1.0) -> None:
+        self.alpha = check_real("alpha", alpha)
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        return jax.nn.elu(floating(x), self.alpha)
+
+
+class GELU(Module):
+    """`x · Φ(x)`. Exact by default, as in PyTorch; `jax.nn.gelu` defaults to the tanh form."""
+
+    def __init__(self, *, approximate: bool = False) -> None:
+        self.approximate = approximate
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        return jax.nn.gelu(x, self.approximate)
+
+
+class SiLU(Module):
+    """`x · sigmoid(x)`."""
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        return jax.nn.silu(floating(x))
+
+
+class Sigmoid(Module):
+    """`1 / (1 + exp(-x))`."""
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        return jax.nn.sigmoid(floating(x))
+
+
+class Tanh(Module):
+    """The hyperbolic tangent."""
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        return jnp.tanh(x)
+
+
+class Softmax(Module):
+    """Probabilities along the last axis, computed in at least float32."""
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        return jax.nn.softmax(widened(x)).astype(floating(x).dtype)
+
+
+class LogSoftmax(Module):
+    """Log-probabilities along the last axis, computed in at least float32."""
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        return jax.nn.log_softmax(widened(x)).astype(floating(x).dtype)

@@ -1,0 +1,32 @@
+"""Dropout."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from fnn.core.dtypes import floating
+from fnn.core.effects import is_training, next_key
+from fnn.core.errors import ArgumentError, check_real
+from fnn.core.module import Module
+
+
+class Dropout(Module):
+    """In training, zeroes each element with probability `rate` and scales up the rest.
+
+    >>> ctx = fnn.Context(train=True, key=jax.random.key(0))
+    >>> y, ctx = fnn.nn.Dropout(0.5).run({}, ctx, jnp.ones(100))
+    >>> jnp.unique(y)
+    Array([0., 2.], dtype=float32)
+    """
+
+    def __init__(self, rate: float) -> None:
+        self.rate = check_real("rate", rate, 0, 1)
+        if rate == 1:
+            raise ArgumentError("rate is the share that is dropped, and 1 would drop everything")
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        x = floating(x)
+        if not is_training(self) or self.rate == 0:
+            return x
+        keep = jax.random.bernoulli(next_key(self), jnp.float32(1 - self.rate), x.shape)
+        return jnp.where(keep, x / (1 - self.rate), 0)

@@ -1,0 +1,45 @@
+"""The dense layer."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from fnn.core.declarations import Initializer, param
+from fnn.core.dtypes import floating
+from fnn.core.errors import check_int
+from fnn.core.module import Module
+from fnn.init import Constant, Xavier
+from fnn.ops.convolution import check_channels
+
+
+class Linear(Module):
+    """`x @ weight + bias`, from `(..., in_features)` to `(..., out_features)`.
+
+    `weight` is `(in_features, out_features)`, the transpose of PyTorch's. It starts Xavier-uniform,
+    and the bias at zero.
+
+    >>> layer = fnn.nn.Linear(13, 1)
+    >>> layer.apply(layer.init(jax.random.key(0)), jnp.ones((20, 13))).shape
+    (20, 1)
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        bias: bool = True,
+        weight_init: Initializer = Xavier(),
+        bias_init: Initializer = Constant(),
+        dtype: DTypeLike = jnp.float32,
+    ) -> None:
+        self.in_features = check_int("in_features", in_features)
+        self.out_features = check_int("out_features", out_features)
+        self.weight = param((in_features, out_features), weight_init, dtype=dtype)
+        self.bias = param((out_features,), bias_init, dtype=dtype) if bias else None
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        x = floating(x, self.weight.dtype)
+        check_channels(x.shape, self.in_features)
+        y = x @ self.weight.astype(x.dtype)
+        return y if self.bias is None else y + self.bias.astype(x.dtype)

@@ -1,0 +1,114 @@
+"""Pooling layers."""
+
+import math
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from fnn.core.dtypes import floating
+from fnn.core.errors import ShapeError
+from fnn.core.module import Module
+from fnn.ops.pooling import avg_pool, check_pool_padding, max_pool
+from fnn.ops.windows import Padding, Sizes, check_padding, per_axis
+
+
+class Pool(Module):
+    _rank: ClassVar[int]
+
+    def __init__(
+        self,
+        window: Sizes,
+        *,
+        stride: Sizes | None = None,
+        padding: Padding = 0,
+        ceil_mode: bool = False,
+    ) -> None:
+        self.window = per_axis("window", window, self._rank)
+        self.stride = per_axis("stride", window if stride is None else stride, self._rank)
+        self.padding = check_padding(padding, self._rank)
+        self.ceil_mode = ceil_mode
+        check_pool_padding(padding, self.window)
+
+
+class MaxPool(Pool):
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        return max_pool(
+            x, self.window, stride=self.stride, padding=self.padding, ceil_mode=self.ceil_mode
+        )
+
+
+class AvgPool(Pool):
+    def __init__(
+        self,
+        window: Sizes,
+        *,
+        stride: Sizes | None = None,
+        padding: Padding = 0,
+        ceil_mode: bool = False,
+        exclusive: bool = True,
+    ) -> None:
+        super().__init__(window, stride=stride, padding=padding, ceil_mode=ceil_mode)
+        self.exclusive = exclusive
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        return avg_pool(
+            x,
+            self.window,
+            stride=self.stride,
+            padding=self.padding,
+            ceil_mode=self.ceil_mode,
+            exclusive=self.exclusive,
+        )
+
+
+class MaxPool2d(MaxPool):
+    """`fnn.ops.max_pool` over `(..., height, width, channels)`. `stride` defaults to the window.
+
+    >>> fnn.nn.MaxPool2d(2).apply({}, jnp.ones((8, 24, 24, 20))).shape
+    (8, 12, 12, 20)
+    """
+
+    _rank = 2
+
+
+class AvgPool2d(AvgPool):
+    """`fnn.ops.avg_pool` over `(..., height, width, channels)`.
+
+    Unlike in PyTorch, padding does not count towards the divisor unless `exclusive=False`.
+
+    >>> fnn.nn.AvgPool2d(3, stride=2, padding=1).apply({}, jnp.ones((8, 24, 24, 20))).shape
+    (8, 12, 12, 20)
+    """
+
+    _rank = 2
+
+
+class GlobalAvgPool(Module):
+    """The mean over every spatial axis, from `(batch, *spatial, channels)` to `(batch, channels)`.
+
+    >>> fnn.nn.GlobalAvgPool().apply({}, jnp.ones((8, 7, 7, 64))).shape
+    (8, 64)
+    """
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        return _positions(floating(x)).mean(1)
+
+
+class GlobalMaxPool(Module):
+    """The maximum over every spatial axis. In a tie, the first maximum gets the gradient.
+
+    >>> fnn.nn.GlobalMaxPool().apply({}, jnp.ones((8, 7, 7, 64))).shape
+    (8, 64)
+    """
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        x = _positions(jnp.asarray(x))
+        return jnp.take_along_axis(x, x.argmax(1, keepdims=True), 1)[:, 0]
+
+
+def _positions(x: jax.Array) -> jax.Array:
+    if x.ndim < 3 or 0 in x.shape[1:-1]:
+        raise ShapeError(f"expected an input of shape (batch, *spatial, channels); got {x.shape}")
+    return x.reshape(x.shape[0], math.prod(x.shape[1:-1]), x.shape[-1])

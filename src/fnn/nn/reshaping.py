@@ -1,0 +1,24 @@
+"""Layers that rearrange their input."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from fnn.core.errors import ShapeError
+from fnn.core.module import Module
+
+
+class Flatten(Module):
+    """Merge every axis after the first. Images flatten in height, width, channel order.
+
+    >>> fnn.nn.Flatten().apply({}, jnp.ones((8, 4, 4, 50))).shape
+    (8, 800)
+    """
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        x = jnp.asarray(x)
+        if x.ndim < 2:
+            raise ShapeError(f"expected an input of shape (batch, ...); got {x.shape}")
+        return x.reshape(x.shape[0], math.prod(x.shape[1:]))

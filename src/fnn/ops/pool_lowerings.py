@@ -1,0 +1,73 @@
+"""Ways to reduce each window of `(batch, *size, channels)`. Accelerators use the plain ones."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from fnn.ops.windows import Windows
+
+
+def max_plain(x: jax.Array, windows: Windows) -> jax.Array:
+    return _reduce(x, _lowest(x), lax.max, windows)
+
+
+def sum_plain(x: jax.Array, windows: Windows) -> jax.Array:
+    return _reduce(x, x.dtype.type(0), lax.add, windows)
+
+
+def sum_tiled(x: jax.Array, windows: Windows) -> jax.Array:
+    """Windows that lie edge to edge are axes of a reshaped input."""
+    return _tiles(x, windows).sum(_cell_axes(windows))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def max_shifted(x: jax.Array, windows: Windows) -> jax.Array:
+    """An elementwise maximum, whose derivative avoids XLA's slow select-and-scatter."""
+    return functools.reduce(jnp.maximum, windows.shifts(windows.pad(x, _lowest(x))))
+
+
+@max_shifted.defjvp
+def _max_shifted_jvp(
+    windows: Windows, primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    (x,), (dx,) = primals, tangents
+    top = max_shifted(x, windows)
+    first = jnp.zeros(top.shape, jnp.int32)
+    for cell, shift in reversed(list(enumerate(windows.shifts(windows.pad(x, _lowest(x)))))):
+        first = jnp.where(shift == top, cell, first)
+    # Or XLA finds the first maximum again for each cell, in the backward pass.
+    top, first = lax.optimization_barrier((top, first))
+
+    if windows.stride != windows.window:
+        shifts = enumerate(windows.shifts(windows.pad(dx)))
+        return top, functools.reduce(operator.add, (jnp.where(first == i, s, 0) for i, s in shifts))
+    axes = _cell_axes(windows)
+    cells = np.arange(windows.cells).reshape([n for k in windows.window for n in (k, 1)])
+    return top, jnp.where(jnp.expand_dims(first, axes) == cells, _tiles(dx, windows), 0).sum(axes)
+
+
+def _tiles(x: jax.Array, windows: Windows) -> jax.Array:
+    split = [n for pair in zip(windows.output, windows.window, strict=True) for n in pair]
+    return windows.pad(x).reshape(x.shape[0], *split, x.shape[-1])
+
+
+def _cell_axes(windows: Windows) -> tuple[int, ...]:
+    return tuple(range(2, 2 * windows.rank + 1, 2))
+
+
+def _lowest(x: jax.Array) -> Any:
+    return x.dtype.type(-np.inf if jnp.issubdtype(x.dtype, jnp.floating) else np.iinfo(x.dtype).min)
+
+
+def _reduce(x: jax.Array, start: Any, op: Callable[..., Any], windows: Windows) -> jax.Array:
+    padding = ((0, 0), *windows.padding, (0, 0))
+    y: jax.Array = lax.reduce_window(
+        x, start, op, (1, *windows.window, 1), (1, *windows.stride, 1), padding
+    )
+    return y

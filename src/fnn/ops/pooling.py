@@ -1,0 +1,125 @@
+"""Max and average pooling: their checks, and the choice of a lowering."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+from fnn.core.dtypes import floating, widened
+from fnn.core.errors import ArgumentError
+from fnn.ops import pool_lowerings as lowerings
+from fnn.ops.windows import Padding, Sizes, Windows, check_padding, per_axis
+
+Lowering: TypeAlias = Callable[[jax.Array, Windows], jax.Array]
+
+
+def max_pool(
+    x: ArrayLike,
+    window: Sizes,
+    *,
+    stride: Sizes | None = None,
+    padding: Padding = 0,
+    ceil_mode: bool = False,
+) -> jax.Array:
+    """The maximum of each window of `x`, `(batch, *spatial, channels)`.
+
+    `stride` defaults to the window. Padding never wins, and in a tie the whole gradient goes to the
+    first maximum. `ceil_mode` keeps a last, partial window if it holds an input cell.
+
+    >>> fnn.ops.max_pool(jnp.arange(5.0).reshape(1, 5, 1), 2, ceil_mode=True).ravel()
+    Array([1., 3., 4.], dtype=float32)
+    """
+    x = jnp.asarray(x)
+    windows = _windows(x.shape, window, stride, padding, ceil_mode)
+    return windows.batched(
+        lambda x: _lowered(x, windows, choose_max(windows), lowerings.max_plain), x
+    )
+
+
+def avg_pool(
+    x: ArrayLike,
+    window: Sizes,
+    *,
+    stride: Sizes | None = None,
+    padding: Padding = 0,
+    ceil_mode: bool = False,
+    exclusive: bool = True,
+) -> jax.Array:
+    """The mean of each window of `x`, `(batch, *spatial, channels)`. See `max_pool`.
+
+    With `exclusive`, the divisor is the number of input cells in the window. Without, it is always
+    the window's size. PyTorch counts padding by default, but not the overhang of `ceil_mode`.
+
+    >>> fnn.ops.avg_pool(jnp.arange(5.0).reshape(1, 5, 1), 2, ceil_mode=True).ravel()
+    Array([0.5, 2.5, 4. ], dtype=float32)
+    """
+    x = floating(x)
+    windows = _windows(x.shape, window, stride, padding, ceil_mode)
+    tuned = choose_sum(windows)
+    sums = windows.batched(lambda x: _lowered(x, windows, tuned, lowerings.sum_plain), widened(x))
+    counts = _real_cells(windows) if exclusive else windows.cells
+    return (sums / jnp.asarray(counts, sums.dtype)).astype(x.dtype)
+
+
+def check_pool_padding(padding: Padding, window: tuple[int, ...]) -> None:
+    pairs = check_padding(padding, len(window))
+    if not isinstance(pairs, str) and any(max(p) >= k for p, k in zip(pairs, window, strict=True)):
+        raise ArgumentError(
+            f"padding {padding} must be smaller than the window {window}, or a window could hold "
+            "no input"
+        )
+
+
+def choose_max(windows: Windows) -> Lowering:
+    # The tuned form is unrolled over the window's cells, so its compile time grows with them.
+    return lowerings.max_shifted if windows.cells <= 27 else lowerings.max_plain
+
+
+def choose_sum(windows: Windows) -> Lowering:
+    return lowerings.sum_tiled if windows.stride == windows.window else lowerings.sum_plain
+
+
+def _windows(
+    shape: tuple[int, ...], window: Sizes, stride: Sizes | None, padding: Padding, ceil_mode: bool
+) -> Windows:
+    rank = len(window) if isinstance(window, Sequence) else max(len(shape) - 2, 1)
+    window = per_axis("window", window, rank)
+    check_pool_padding(padding, window)
+    windows = Windows.over(shape, window, window if stride is None else stride, padding)
+    if ceil_mode:
+        pairs = []
+        for n, k, s, (lo, hi) in zip(
+            windows.size, window, windows.stride, windows.padding, strict=True
+        ):
+            overhang = (k - n - lo - hi) % s
+            last_start = n + hi + overhang - k
+            pairs.append((lo, hi + overhang if -lo <= last_start < n else hi))
+        windows = dataclasses.replace(windows, padding=tuple(pairs))
+    windows.check_fit(shape)
+    return windows
+
+
+def _real_cells(windows: Windows) -> ArrayLike:
+    """How many input cells each window holds, shaped to divide the output."""
+    if not any(map(any, windows.padding)):
+        return windows.cells
+    counts = np.ones(())
+    for axis, (before, _) in enumerate(windows.padding):
+        starts = np.arange(windows.output[axis]) * windows.stride[axis] - before
+        stops = np.minimum(starts + windows.window[axis], windows.size[axis])
+        counts = np.multiply.outer(counts, stops - np.maximum(starts, 0))
+    return counts[..., None]
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _lowered(x: jax.Array, windows: Windows, tuned: Lowering, plain: Lowering) -> jax.Array:
+    y: jax.Array = lax.platform_dependent(
+        x, cpu=lambda x: tuned(x, windows), default=lambda x: plain(x, windows)
+    )
+    return y

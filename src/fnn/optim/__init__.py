@@ -1,0 +1,17 @@
+"""What optax lacks, as optax transformations and schedules."""
+
+from fnn.optim.adam import adam_v1
+from fnn.optim.averaging import averaged, ema
+from fnn.optim.rates import get_learning_rate, polynomial_decay, set_learning_rate
+from fnn.optim.selection import freeze, mask
+
+__all__ = [
+    "adam_v1",
+    "averaged",
+    "ema",
+    "freeze",
+    "get_learning_rate",
+    "mask",
+    "polynomial_decay",
+    "set_learning_rate",
+]

@@ -1,0 +1,89 @@
+"""Learning rates: a schedule, and access to the rate inside an optimizer's state."""
+
+import fractions
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from fnn.core.errors import ArgumentError, check_real
+from fnn.core.paths import Tree
+from fnn.optim.search import find
+
+
+def polynomial_decay(
+    learning_rate: float,
+    decay_steps: float,
+    *,
+    end: float = 1e-4,
+    power: float = 1.0,
+    cycle: bool = False,
+) -> Callable[[ArrayLike], jax.Array]:
+    """The schedule `(learning_rate - end) · (1 - t / N)^power + end`, which then stays at `end`.
+
+    `N` is `decay_steps`; with `cycle`, it is the first multiple of `decay_steps` that is at least
+    `t`. Unlike `optax.polynomial_schedule`, this is right under `jax.jit`.
+
+    >>> fnn.optim.polynomial_decay(1.0, 4, end=0.0)(jnp.arange(6))
+    Array([1.  , 0.75, 0.5 , 0.25, 0.  , 0.  ], dtype=float32)
+    """
+    check_real("learning_rate", learning_rate, 0)
+    check_real("end", end, 0)
+    check_real("power", power, 0)
+    check_real("decay_steps", decay_steps, 1, 2**31 - 1)
+    # XLA divides by multiplying with a rounded reciprocal, so count the steps left in integers.
+    period = fractions.Fraction(decay_steps).limit_denominator(1000)
+    ticks, ticks_per_step = period.numerator, period.denominator
+    if ticks * ticks_per_step >= 2**31:
+        raise ArgumentError(f"round decay_steps={decay_steps} to a whole number")
+
+    def schedule(step: ArrayLike) -> jax.Array:
+        step = jnp.asarray(step).astype(int)
+        if cycle:
+            left = jnp.where(step == 0, ticks, -(step % ticks) * ticks_per_step % ticks)
+        else:
+            left = jnp.maximum(ticks - jnp.minimum(step, ticks) * ticks_per_step, 0)
+        share = left / (step.astype(float) * ticks_per_step + left)
+        return jnp.asarray((learning_rate - end) * share**power + end)
+
+    return schedule
+
+
+def get_learning_rate(opt_state: Tree) -> jax.Array | None:
+    """The rate of the latest update, or None unless the state holds exactly one rate.
+
+    An optimizer keeps its rate in its state when it is made with `optax.inject_hyperparams`. `fit`
+    then reports the rate in the history.
+
+    >>> optimizer = optax.inject_hyperparams(optax.sgd)(learning_rate=0.5)
+    >>> fnn.optim.get_learning_rate(optimizer.init({}))
+    Array(0.5, dtype=float32)
+    """
+    found = find(opt_state, _holds_rate)
+    return found[0].hyperparams["learning_rate"] if len(found) == 1 else None
+
+
+def set_learning_rate(opt_state: Tree, learning_rate: ArrayLike) -> Tree:
+    """`opt_state` with another rate. The compiled step is reused. See `get_learning_rate`.
+
+    >>> optimizer = optax.inject_hyperparams(optax.sgd)(learning_rate=0.5)
+    >>> opt_state = fnn.optim.set_learning_rate(optimizer.init({}), 0.25)
+    """
+    found = find(opt_state, _holds_rate)
+    if len(found) != 1:
+        raise ArgumentError(
+            f"this state holds {len(found)} learning rates, not one. Make the optimizer with "
+            "optax.inject_hyperparams(optax.adam)(learning_rate=1e-3)."
+        )
+    (holder,) = found
+    if "learning_rate" in getattr(holder, "hyperparams_states", ()):
+        raise ArgumentError("the learning rate follows a schedule, which would overwrite this one")
+    rate = jnp.asarray(learning_rate, holder.hyperparams["learning_rate"].dtype)
+    changed = holder._replace(hyperparams={**holder.hyperparams, "learning_rate": rate})
+    return jax.tree.map(lambda n: changed if n is holder else n, opt_state, is_leaf=_holds_rate)
+
+
+def _holds_rate(node: Any) -> bool:
+    return "learning_rate" in getattr(node, "hyperparams", ())

@@ -1,0 +1,47 @@
+"""Applying an optimizer to some parameters only."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from fnn.core.paths import Selector, Tree, choose, flatten, refill, select
+
+
+def mask(selector: Selector) -> Callable[[Tree], Tree]:
+    """A selector in the form that optax takes as `mask=`.
+
+    >>> optimizer = optax.adamw(1e-3, weight_decay=0.1, mask=fnn.optim.mask("**/weight"))
+    """
+    return functools.partial(select, selector=selector)
+
+
+def freeze(
+    optimizer: optax.GradientTransformation, selector: Selector
+) -> optax.GradientTransformationExtraArgs:
+    """`optimizer`, blind to the selected parameters. They keep every bit, and get no slots.
+
+    Under `jax.jit`, XLA then drops the computation of their gradients.
+
+    >>> optimizer = fnn.optim.freeze(optax.adamw(1e-3), ["conv1", "conv2"])
+    """
+    inner = optax.with_extra_args_support(optimizer)
+
+    def trained(tree: Tree) -> Tree:
+        return refill(tree, dict.fromkeys(choose(flatten(tree), selector)))
+
+    def update(grads: Tree, state: Tree, params: Tree = None, **extra: Any) -> tuple[Tree, Tree]:
+        if "grad" in extra:
+            extra["grad"] = trained(extra["grad"])
+        if value_fn := extra.get("value_fn"):
+            extra["value_fn"] = lambda part, **more: value_fn(refill(params, flatten(part)), **more)
+        part = None if params is None else trained(params)
+        updates, state = inner.update(trained(grads), state, part, **extra)
+        # Adding -0.0 changes no bit of any number; adding 0.0 would turn -0.0 into 0.0.
+        still = jax.tree.map(lambda grad: jnp.full_like(grad, -0.0), grads)
+        return refill(still, flatten(updates)), state
+
+    return optax.GradientTransformationExtraArgs(lambda params: inner.init(trained(params)), update)

@@ -1,0 +1,1 @@
+"""Weights and checkpoints on disk. `docs/formats.md` specifies the files."""

@@ -1,0 +1,202 @@
+"""A folder of checkpoints. The file names are its only index, so it can be moved or copied."""
+
+import contextlib
+import dataclasses
+import math
+import operator
+import re
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self, SupportsFloat
+
+from fnn.core.errors import ArgumentError, FileError, check_direction, check_int
+from fnn.core.files import PathLike, sweep
+from fnn.core.paths import Selector, Tree
+from fnn.store import container
+from fnn.store.weights import conform, subset
+
+_NAME = re.compile(r"([0-9]{6,})-step-([0-9]+)\.safetensors")
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    step: int
+    metrics: dict[str, float]
+    path: Path
+
+
+class Checkpoints:
+    """Keeps the `max_to_keep` checkpoints that were saved last (`None` keeps all) in `directory`.
+
+    `keep_best` names a metric; the checkpoint where it is lowest, or highest with `mode="max"`, is
+    kept as well. The first `save` claims the folder until `close`, and another process that tries
+    to save there is refused. Reading needs no claim.
+
+    >>> with fnn.Checkpoints(folder, max_to_keep=2) as checkpoints:
+    ...     for step in (10, 20, 30):
+    ...         _ = checkpoints.save({"w": jnp.full(2, step)}, step=step)
+    >>> checkpoints.steps(), checkpoints.restore()
+    ([20, 30], {'w': Array([30, 30], dtype=int32)})
+    """
+
+    def __init__(
+        self,
+        directory: PathLike,
+        max_to_keep: int | None = 5,
+        *,
+        keep_best: str | None = None,
+        mode: Literal["min", "max"] = "min",
+    ) -> None:
+        check_direction(keep_best, mode)
+        self.directory = Path(directory).absolute()
+        self.max_to_keep = None if max_to_keep is None else check_int("max_to_keep", max_to_keep)
+        self.keep_best = keep_best
+        self.mode = mode
+        self._lock: Any = None
+
+    def save(
+        self,
+        state: Tree,
+        *,
+        step: int | None = None,
+        metrics: Mapping[str, SupportsFloat] | None = None,
+        only: Selector | None = None,
+    ) -> Path:
+        """Save a TrainState, or any tree at the given `step`. `only` selects a part of it."""
+        if step is None:
+            step = state.get("step") if isinstance(state, Mapping) else getattr(state, "step", None)
+        if step is None:
+            raise ArgumentError("this tree has no step of its own; pass step=")
+        return write(self, subset(state, only), operator.index(step), metrics or {}, {})
+
+    def restore(
+        self, like: Tree = None, *, step: int | None = None, only: Selector | None = None
+    ) -> Tree:
+        """Load the checkpoint at `step`, or the latest. `like` and `only` are as in `fnn.load`.
+
+        Without `step`, a damaged checkpoint gives a warning, and the one before it is taken.
+        """
+        path, contents = read(self, step)
+        return conform(contents.tree, like, only, path)
+
+    def steps(self) -> list[int]:
+        """The saved steps, in the order in which they were saved."""
+        return [*{step: None for _, step, _ in reversed(_files(self))}][::-1]
+
+    def latest(self) -> int | None:
+        """The step that was saved last, or None."""
+        return next(reversed(self.steps()), None)
+
+    def best(self) -> int | None:
+        """The step with the best value of the `keep_best` metric, or None if none has it."""
+        if self.keep_best is None:
+            raise ArgumentError("name the metric first: Checkpoints(..., keep_best='val_loss')")
+        sign = 1 if self.mode == "min" else -1
+        scores = {c.step: sign * c.metrics.get(self.keep_best, math.nan) for c in self.listing()}
+        scored = [step for step, score in scores.items() if not math.isnan(score)]
+        return min(scored, key=scores.__getitem__, default=None)
+
+    def listing(self) -> "list[Checkpoint]":
+        """The `step`, `metrics` and `path` of each checkpoint whose header is whole."""
+        headers = ((step, _info(path), path) for _, step, path in _files(self))
+        return [Checkpoint(step, info["metrics"], path) for step, info, path in headers if info]
+
+    def close(self) -> None:
+        """Give up the claim on the folder."""
+        if self._lock:
+            self._lock.release()
+            self._lock = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Checkpoints({str(self.directory)!r}, steps={self.steps()})"
+
+
+def claim(checkpoints: Checkpoints) -> None:
+    """Become the folder's one writer. The system drops the lock when the process dies."""
+    import filelock
+
+    directory = checkpoints.directory
+    if checkpoints._lock:
+        return
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(directory.resolve() / ".lock", is_singleton=True)
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise FileError(f"another writer is saving checkpoints in {directory}") from None
+    except OSError as error:
+        raise FileError(f"cannot save checkpoints in {directory}: {error.strerror}") from error
+    checkpoints._lock = lock
+    sweep(directory)
+
+
+def write(
+    checkpoints: Checkpoints,
+    tree: Tree,
+    step: int,
+    metrics: Mapping[str, SupportsFloat],
+    extra: Mapping[str, Any],
+) -> Path:
+    values = {name: float(value) for name, value in metrics.items()}
+    if values and checkpoints.keep_best not in (None, *values):
+        raise ArgumentError(
+            f"keep_best is {checkpoints.keep_best!r}, but the metrics are {[*values]}"
+        )
+    claim(checkpoints)
+    earlier = _files(checkpoints)
+    serial = earlier[-1][0] + 1 if earlier else 1
+    path = checkpoints.directory / f"{serial:06}-step-{check_int('step', step, 0)}.safetensors"
+    info = {"step": step, "metrics": values, **extra}
+    container.write(path, container.Contents("checkpoint", info, tree))
+
+    # A file whose header does not show that fnn wrote it is never deleted, nor counted as kept.
+    for _, old_step, old in earlier:
+        if old_step == step and _info(old):
+            old.unlink()
+    if checkpoints.max_to_keep:
+        best = checkpoints.best() if checkpoints.keep_best else None
+        for surplus in checkpoints.listing()[: -checkpoints.max_to_keep]:
+            if surplus.step != best:
+                surplus.path.unlink()
+    return path
+
+
+def read(checkpoints: Checkpoints, step: int | None = None) -> tuple[Path, container.Contents]:
+    paths = [path for _, found, path in _files(checkpoints) if step in (None, found)]
+    if not paths:
+        which = "" if step is None else f" at step {step}; the steps are {checkpoints.steps()}"
+        raise FileError(f"{checkpoints.directory} holds no checkpoint{which}")
+    while True:
+        path = paths.pop()
+        try:
+            contents = container.read(path)
+            if contents.kind != "checkpoint":
+                raise container.DamagedError(
+                    f"{path} is damaged: it lacks the header of a checkpoint"
+                )
+        except container.DamagedError as error:
+            if not paths:
+                raise
+            warnings.warn(f"{error}. Taking the previous checkpoint.", stacklevel=3)
+        else:
+            return path, contents
+
+
+def _files(checkpoints: Checkpoints) -> list[tuple[int, int, Path]]:
+    """The serial number, step and path of each checkpoint, oldest first."""
+    named = ((_NAME.fullmatch(path.name), path) for path in checkpoints.directory.glob("*"))
+    return sorted((int(match[1]), int(match[2]), path) for match, path in named if match)
+
+
+def _info(path: Path) -> dict[str, Any] | None:
+    with contextlib.suppress(FileError):
+        if (header := container.read_header(path)).kind == "checkpoint":
+            return header.info
+    return None

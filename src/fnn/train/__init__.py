@@ -1,0 +1,1 @@
+"""The training state, the pure step, and the loops built on it."""

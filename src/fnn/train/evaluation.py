@@ -1,0 +1,73 @@
+"""Measuring a model on a dataset."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fnn.core.context import Buffers, Context, Params
+from fnn.core.errors import ArgumentError
+from fnn.core.module import Module, call
+from fnn.core.paths import Tree
+from fnn.train.engine import Engine, Feed, Sums
+from fnn.train.objectives import Objective, Totals, measure
+from fnn.train.state import TrainState
+
+
+def evaluate(
+    model: Module,
+    objective: Objective,
+    state: TrainState | tuple[Params, Buffers],
+    data: Iterable[Any],
+) -> dict[str, float]:
+    """The exact mean of each of the objective's entries over `data`, in evaluation mode.
+
+    `state` is a TrainState or `(params, buffers)`. A model that draws random numbers in evaluation,
+    as a VAE does, gets the same sequence of keys each time.
+
+    >>> model = fnn.nn.Linear(1, 1)
+    >>> data = fnn.data.Batches((jnp.zeros((3, 1)), jnp.array([1.0, 1.0, 2.0])), 2)
+    >>> params = model.init(jax.random.key(0))
+    >>> fnn.evaluate(model, fnn.supervised(fnn.losses.squared_error), (params, {}), data)
+    {'loss': 2.0}
+    """
+    if isinstance(state, TrainState):
+        state = state.params, state.buffers
+    elif not (isinstance(state, tuple) and len(state) == 2):
+        raise ArgumentError(
+            f"expected a TrainState or (params, buffers); got {type(state).__name__}"
+        )
+    return Evaluator(model, objective, data, "data")(*state)
+
+
+class Evaluator:
+    """Evaluates again and again, with the data put on the device once."""
+
+    def __init__(self, model: Module, objective: Objective, data: Iterable[Any], name: str) -> None:
+        self._measure = functools.partial(_measure, model, objective)
+        self._feed = Feed(_engine(model, objective), data, name)
+
+    def __call__(self, params: Params, buffers: Buffers) -> dict[str, float]:
+        sums, count, weights = Sums(), np.int32(0), (params, buffers)
+        self._feed.start(0)
+        while stretch := self._feed.advance(weights, count):
+            for i in np.flatnonzero(np.isnan(stretch.totals).any((1, 2)))[:1]:
+                # Without jit, a label out of range raises and is named. Another NaN is reported.
+                self._measure(weights, count + i, jax.tree.map(jnp.asarray, stretch.batch(i)))
+            sums, count = sums.plus(stretch), stretch.carry
+        return sums.means()
+
+
+@functools.lru_cache(maxsize=16)
+def _engine(model: Module, objective: Objective) -> Engine:
+    return Engine(functools.partial(_measure, model, objective))
+
+
+def _measure(
+    model: Module, objective: Objective, weights: Tree, count: Any, batch: Tree
+) -> tuple[Any, Totals]:
+    ctx = Context(train=False, key=jax.random.fold_in(jax.random.key(0), count), buffers=weights[1])
+    return count + 1, call(measure, model, weights[0], ctx, objective, batch)[0]

@@ -1,0 +1,46 @@
+"""The record of a training run."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, overload
+
+
+class History(Sequence[dict[str, float]]):
+    """A row for each epoch, with `epoch` (from 1), `step`, the metrics, and `val_` metrics.
+
+    An integer picks a row, and a name picks a column.
+
+    >>> history = fnn.History([{"epoch": 1, "loss": 0.5}, {"epoch": 2, "loss": 0.25}])
+    >>> history[-1]["loss"], history["loss"]
+    (0.25, [0.5, 0.25])
+    """
+
+    def __init__(self, rows: Iterable[dict[str, float]] = ()) -> None:
+        self._rows = list(rows)
+
+    @overload
+    def __getitem__(self, index: int) -> dict[str, float]: ...
+    @overload
+    def __getitem__(self, index: slice) -> "History": ...
+    @overload
+    def __getitem__(self, index: str) -> list[float]: ...
+    def __getitem__(self, index: int | slice | str) -> Any:
+        if isinstance(index, str):
+            if self._rows and index not in self._rows[-1]:
+                raise KeyError(f"the history has no {index!r}, only {', '.join(self._rows[-1])}")
+            return [row[index] for row in self._rows if index in row]
+        return History(self._rows[index]) if isinstance(index, slice) else self._rows[index]
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and self._rows == list(other)
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def __repr__(self) -> str:
+        return f"History({format_row(self._rows[-1]) if self._rows else 'empty'})"
+
+
+def format_row(row: Mapping[str, float]) -> str:
+    return "  ".join(f"{k} {v}" if isinstance(v, int) else f"{k} {v:.4g}" for k, v in row.items())

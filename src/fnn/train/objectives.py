@@ -1,0 +1,111 @@
+"""Objectives, and how their entries are averaged."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from fnn.core.dtypes import widened
+from fnn.core.errors import ArgumentError, ShapeError
+from fnn.core.labels import pair
+from fnn.core.paths import Tree
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Weighted:
+    """An entry of an objective that is averaged as `Σ values · weights / Σ weights`.
+
+    `weights` has the shape of `values`, or of its leading axes. A value of weight zero is left out,
+    even if it is NaN, and no gradient flows into the weights.
+
+    >>> def objective(model, batch):
+    ...     tokens, targets, is_real = batch
+    ...     return {"loss": fnn.Weighted(fnn.losses.cross_entropy(model(tokens), targets), is_real)}
+    """
+
+    values: ArrayLike
+    weights: ArrayLike
+
+
+Entries: TypeAlias = Mapping[str, ArrayLike | Weighted]
+Objective: TypeAlias = Callable[[Any, Any], Entries]
+Measure: TypeAlias = Callable[[Any, Any], ArrayLike | Weighted]
+# For each entry, its sum and its weight. These add up exactly over batches and devices.
+Totals: TypeAlias = dict[str, tuple[jax.Array, jax.Array]]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Supervised:
+    measures: tuple[tuple[str, Measure], ...]
+
+    def __call__(self, model: Any, batch: Any) -> Entries:
+        if not (isinstance(batch, tuple | list) and len(batch) == 2):
+            raise ArgumentError(
+                f"fnn.supervised needs batches of (inputs, targets); got {type(batch).__name__}"
+            )
+        outputs, targets = model(batch[0]), batch[1]
+        one, other = getattr(outputs, "shape", ()), getattr(targets, "shape", ())
+        # So that a loss from elsewhere cannot broadcast (N, 1) against (N,).
+        if one and other and (one == (*other, 1) or other == (*one, 1)):
+            outputs, targets = pair(outputs, targets)
+        return {name: measure(outputs, targets) for name, measure in self.measures}
+
+
+def supervised(loss: Measure, /, **metrics: Measure) -> Objective:
+    """The objective for batches of `(inputs, targets)`. Each measure gets `(outputs, targets)`.
+
+    >>> objective = fnn.supervised(fnn.losses.cross_entropy, accuracy=fnn.metrics.accuracy)
+    """
+    if "loss" in metrics:
+        raise ArgumentError("a metric cannot be named 'loss'")
+    return _Supervised((("loss", loss), *metrics.items()))
+
+
+def batch_size(batch: Tree) -> Any:
+    return next((leaf.shape[0] for leaf in jax.tree.leaves(batch) if jnp.ndim(leaf)), 1)
+
+
+def measure(model: Any, objective: Objective, batch: Tree) -> Totals:
+    """Run `objective` on a bound model, and total each of its entries."""
+    entries, size = objective(model, batch), batch_size(batch)
+    if not isinstance(entries, Mapping) or "loss" not in entries:
+        got = f"the keys {[*entries]}" if isinstance(entries, Mapping) else type(entries).__name__
+        raise ArgumentError(f'an objective returns a dict such as {{"loss": losses}}; got {got}')
+    if taken := {"epoch", "step", "learning_rate"} & {*entries}:
+        raise ArgumentError(f"the history has its own {taken.pop()!r}; rename that entry")
+    shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(batch)]
+    square = getattr(entries["loss"], "shape", None) == (size, size) and size != 1
+    if square and {(size,), (size, 1)} & {*shapes} and all(s[1:2] != (size,) for s in shapes[1:]):
+        warnings.warn(
+            f"the loss has shape ({size}, {size}) for a batch of {size}: was (N, 1) broadcast "
+            "against (N,)? If the shape is meant, average one axis yourself.",
+            stacklevel=2,
+        )
+    return {name: _total(name, entry, size) for name, entry in entries.items()}
+
+
+def mean(total: tuple[jax.Array, jax.Array]) -> jax.Array:
+    """A sum over its weight. A batch that is all padding gives 0, and so no gradient."""
+    return total[0] / jnp.where(total[1] == 0, 1, total[1])
+
+
+def _total(name: str, entry: ArrayLike | Weighted, size: Any) -> tuple[jax.Array, jax.Array]:
+    if not isinstance(entry, Weighted):
+        values = widened(entry)
+        if values.size == 0:
+            raise ShapeError(f"{name!r} has no elements; is the batch empty?")
+        count = jnp.asarray(values.size if values.ndim else size, values.dtype)
+        return (values.sum() if values.ndim else values * count), count
+    values, weights = widened(entry.values), jax.lax.stop_gradient(widened(entry.weights))
+    if weights.shape != values.shape[: weights.ndim]:
+        raise ShapeError(
+            f"the weights of {name!r} must have the shape {values.shape} of its values, or of "
+            f"their leading axes; got {weights.shape}"
+        )
+    weights = jax.lax.broadcast_in_dim(weights, values.shape, tuple(range(weights.ndim)))
+    return (jnp.where(weights == 0, 0, values) * weights).sum(), weights.sum()

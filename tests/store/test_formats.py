@@ -1,0 +1,77 @@
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fnn
+from fnn.store import container
+from tests.fixtures import write
+from tests.support import ROOT, assert_close, assert_identical, python
+
+V1 = ROOT / "tests/fixtures/v1"
+FILES = ["weights", "frozen", "training", "checkpoints/000002-step-3"]
+
+
+def test_version_1_weights_and_checkpoints_open(tmp_path):
+    assert_identical(fnn.load(V1 / "weights.safetensors"), write.TREE)
+    shutil.copytree(V1 / "checkpoints", tmp_path / "copy")
+    resumed, history = write.fit(epochs=3, checkpoints=tmp_path / "copy")
+    whole, expected = write.fit(epochs=3)
+    assert_close((resumed.params, history["loss"]), (whole.params, expected["loss"]))
+
+
+def test_version_1_programs_show_their_weights_signature_and_text():
+    frozen, training = (fnn.export.load(V1 / f"{n}.safetensors") for n in ("frozen", "training"))
+    assert_identical(frozen.weights, {"params": write.PARAMS})
+    assert frozen.signature()["main"]["inputs"]["inputs/0"] == "float32[batch,2]"
+    assert training.signature()["startup"]["outputs"]["params/weight"] == "float32[2,1]"
+    assert all("stablehlo.dot_general" in program.text() for program in (frozen, training))
+
+
+def test_a_version_1_run_folder_evaluates_and_resumes(tmp_path):
+    run = shutil.copytree(V1 / "run", tmp_path / "run")
+    last = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
+    measured = json.loads(python("-m", "fnn", "eval", run, "--json").stdout)
+    assert measured["loss"] == pytest.approx(last["val_loss"], rel=1e-5)
+    python("-m", "fnn", "train", run / "config.toml", "--resume", "--set", "train.epochs=3")
+    assert json.loads((run / "metrics.jsonl").read_text().splitlines()[1]) == last
+
+
+@pytest.mark.skipif("FNN_OLD_FILES" not in os.environ, reason="needs files from the oldest JAX")
+def test_programs_written_under_the_oldest_jax_run():
+    folder = Path(os.environ["FNN_OLD_FILES"])
+    frozen, training = (
+        fnn.export.load(folder / f"{n}.safetensors") for n in ("frozen", "training")
+    )
+    assert_close(frozen(np.float32([[1, 1], [0, 2], [0, 0]])), np.array([[6], [7], [3]]))
+    state, metrics = training.main(training.startup().replace(params=write.PARAMS), write.BATCH)
+    assert_close((metrics["loss"], state.params["bias"]), (20.5, np.array([3 - 0.25 * 9])))
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_500_flips_and_truncations_give_the_original_or_a_clear_error(name, tmp_path):
+    original = (V1 / f"{name}.safetensors").read_bytes()
+    expected = container.read(V1 / f"{name}.safetensors")
+    rng, path, refused = np.random.default_rng(0), tmp_path / "damaged", 0
+    header = 8 + int.from_bytes(original[:8], "little")
+    # Besides random ones, each bit of the first bytes, where the names of the metadata are.
+    flips = [(i, 1 << bit) for i in range(40) for bit in range(8)]
+    flips += [(rng.integers(n), rng.integers(1, 256)) for n in (header, len(original)) * 250]
+    for damage in [*flips, *rng.integers(len(original), size=500)]:
+        content = bytearray(original)
+        if isinstance(damage, tuple):
+            content[damage[0]] ^= damage[1]
+        else:
+            del content[damage:]
+        path.write_bytes(content)
+        try:
+            got = container.read(path)
+        except fnn.Error as error:
+            refused += f"{path} is damaged" in str(error) or pytest.fail(str(error))
+        else:
+            assert (got.kind, got.info) == (expected.kind, expected.info)
+            assert_identical(got.tree, expected.tree)
+    assert refused > 1250

@@ -1,0 +1,118 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from fnn import losses, metrics
+from tests.support import arrays, assert_close, cases, normal
+
+LOGITS, LABELS = normal(6, 4), np.array([0, 3, 1, 2, 2, 0])
+PROBABILITIES = np.exp(np.float64(LOGITS)) / np.exp(np.float64(LOGITS)).sum(1, keepdims=True)
+ON_LABELS = pytest.mark.parametrize(
+    ("measure", "scores", "expected"),
+    [
+        (losses.cross_entropy, LOGITS, -np.log(PROBABILITIES[range(6), LABELS])),
+        (
+            losses.cross_entropy_from_probabilities,
+            PROBABILITIES,
+            -np.log(PROBABILITIES[range(6), LABELS]),
+        ),
+        (metrics.accuracy, LOGITS, LOGITS.argmax(1) == LABELS),
+    ],
+    ids=["logits", "probabilities", "accuracy"],
+)
+ON_TARGETS = pytest.mark.parametrize("loss", [losses.squared_error])
+
+
+@cases("ops", lambda case: case["op"] == "accuracy" and "quirk" not in case)
+def test_accuracy_matches_fluid(name, case):
+    ref = arrays("ops", name)
+    assert_close(metrics.accuracy(ref["x"], ref["label"], k=case["k"]).mean(), ref["y"][0])
+
+
+def test_ties_go_to_the_lower_class_for_any_k():
+    ref = arrays("ops", "top3_ties")
+    top = np.argsort(-ref["x"], 1, kind="stable")[:, :3]
+    assert_close(metrics.accuracy(ref["x"], ref["label"], k=3), (top == ref["label"]).any(1))
+
+
+def test_cross_entropy_matches_fluid_but_for_its_finite_infinity():
+    ref, zero = arrays("ops", "cross_entropy"), arrays("ops", "cross_entropy_zero")
+    assert_close(losses.cross_entropy_from_probabilities(ref["x"], ref["label"]), ref["y"][:, 0])
+    assert_close(losses.cross_entropy(np.log(ref["x"]), ref["label"]), ref["y"][:, 0])
+    got = losses.cross_entropy_from_probabilities(zero["x"], zero["label"])
+    assert got[0] == np.inf
+    assert_close(got[1:], zero["y"][1:, 0])
+
+
+def test_the_gradient_of_cross_entropy_is_softmax_minus_one_hot():
+    grad = jax.grad(lambda x: losses.cross_entropy(x, LABELS).sum())(LOGITS)
+    assert_close(grad, PROBABILITIES - np.eye(4)[LABELS])
+
+
+def test_huge_and_masked_logits_stay_finite():
+    logits = jnp.array([[1e4, 0, -jnp.inf]])
+    for labels in (jnp.array([1]), jnp.array([[0.0, 1, 0]])):
+        value, grad = jax.value_and_grad(lambda x, y: losses.cross_entropy(x, y)[0])(logits, labels)
+        assert_close((value, grad), (1e4, np.array([[1, -1, 0]])))
+
+
+@ON_LABELS
+def test_every_plain_form_of_labels_gives_the_same_value(measure, scores, expected):
+    for labels in (LABELS, LABELS[:, None], np.uint8(LABELS), np.eye(4)[LABELS]):
+        assert_close(measure(scores, labels), expected)
+    assert_close(measure(scores.reshape(2, 3, 4), LABELS.reshape(2, 3)), expected.reshape(2, 3))
+    assert measure(jnp.bfloat16(scores), LABELS).dtype == jnp.float32
+
+
+@ON_LABELS
+def test_any_other_form_of_labels_raises(measure, scores, expected):
+    for labels in (
+        LABELS[:5],
+        LABELS[None],
+        LABELS[:1],
+        LABELS * 1.0,
+        np.eye(4, dtype=int)[LABELS],
+    ):
+        with pytest.raises(ValueError, match=r"need integer labels of shape \(6,\)"):
+            measure(scores, labels)
+    with pytest.raises(ValueError, match="must sum to 1"):
+        measure(scores, np.ones((6, 4)))
+    with pytest.raises(ValueError, match="two or more classes"):
+        measure(scores[:, :1], LABELS * 0)
+
+
+@ON_LABELS
+@pytest.mark.parametrize("bad", [4, -1, -100])
+def test_a_label_out_of_range_is_never_a_plausible_number(measure, scores, expected, bad):
+    labels = np.array([bad, *LABELS[1:]])
+    with pytest.raises(ValueError, match=f"label {bad} is outside the range 0 to 3"):
+        measure(scores, labels)
+    got = jax.jit(measure)(scores, labels)
+    assert np.isnan(got[0])
+    assert_close(got[1:], expected[1:])
+
+
+def test_logits_given_as_probabilities_raise():
+    with pytest.raises(ValueError, match="must be probabilities"):
+        losses.cross_entropy_from_probabilities(LOGITS, LABELS)
+
+
+def test_nan_scores_are_not_counted_as_hits():
+    assert np.isnan(metrics.accuracy(jnp.array([[jnp.nan, 0]]), jnp.array([0])))
+    with pytest.raises(ValueError, match="only 4 classes"):
+        metrics.accuracy(LOGITS, LABELS, k=5)
+
+
+@ON_TARGETS
+def test_a_column_pairs_row_by_row_and_nothing_broadcasts(loss):
+    a, b = normal(5), np.linspace(0, 1, 5)
+    assert_close(loss(a[:, None], b), loss(a, b))
+    assert_close(loss(a, b[:, None]), loss(a, b))
+    for targets in (b[:4], b[None], b[:1], np.ones((5, 2)), 1.0):
+        with pytest.raises(ValueError, match="do not pair"):
+            loss(a[:, None], targets)
+
+
+def test_squared_error_of_bytes_does_not_wrap_around():
+    assert losses.squared_error(np.uint8([1]), np.uint8([201])) == 40_000
