@@ -60,7 +60,7 @@ def race(name: str, options: argparse.Namespace) -> None:
         workers = []
         for library, variant in CONTESTANTS:
             if not {library, variant} & {*options.without}:
-                python = options.torch_python if library == "torch" else sys.executable
+                python = dict(options.python).get(library, sys.executable)
                 worker = Worker(python, library, variant, name)
                 workers.append(stack.enter_context(contextlib.closing(worker)))
         rounds = [
@@ -83,7 +83,14 @@ def race(name: str, options: argparse.Namespace) -> None:
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
 parser.add_argument("--without", nargs="+", default=[], help="libraries or variants to leave out")
-parser.add_argument("--torch-python", default=sys.executable, help="an interpreter with PyTorch")
+parser.add_argument(
+    "--python",
+    nargs="+",
+    default=[],
+    type=lambda text: text.split("=", 1),
+    metavar="LIBRARY=PATH",
+    help="run a library in another interpreter",
+)
 parser.add_argument("--rounds", type=int, default=15)
 parser.add_argument("--seconds", type=float, default=0.3, help="the length of each turn")
 arguments = parser.parse_args()

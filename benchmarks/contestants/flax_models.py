@@ -5,7 +5,7 @@ from flax import nnx
 
 from benchmarks.contestants import optax_recipe
 
-VERSION = flax.__version__
+VERSION = f"{flax.__version__}, JAX {jax.__version__}"
 
 
 class CNN(nnx.Module):

@@ -29,6 +29,8 @@ class Contestant:
             jit_compile=True,
             steps_per_execution=100 if self.steps > 100 else 1,
         )
+        if self.steps > 100:
+            return
         self.model.train_on_batch(data[0][0], data[1][0])
         groups = ("trainable", "non_trainable", "metrics")
         *weights, metrics = (getattr(self.model, f"{group}_variables") for group in groups)
