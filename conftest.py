@@ -1,4 +1,7 @@
-"""Names that the doctests and the docs' code blocks use without importing them."""
+"""Set-up for the tests and the doctests."""
+
+import os
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -7,6 +10,12 @@ import optax
 import pytest
 
 import fnn
+
+# The tests spend their time compiling, and LLVM's optimizer is half of that. XLA's own passes still
+# run, and the examples, docs and commands that the tests start as processes get the defaults.
+_FLAGS = f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}"
+with mock.patch.dict(os.environ, XLA_FLAGS=_FLAGS.strip()):
+    jax.jit(abs)(0)
 
 
 @pytest.fixture(autouse=True)

@@ -31,3 +31,40 @@ def test_line(tmp_path):
     x, y = fnn.data.line()[0]
     expected = np.polyfit(x[:, 0], y[:, 0], 1)
     assert numbers(run("line", cwd=tmp_path))[:2] == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.fixture
+def text(tmp_path):
+    (tmp_path / "text").write_text("the quick brown fox jumps over the lazy dog. " * 60)
+    return tmp_path / "text"
+
+
+def test_char_gpt(text, tmp_path):
+    sizes = "--steps", 200, "--context", 24, "--width", 32, "--depth", 1
+    loss, sample = run("char_gpt", text, *sizes, cwd=tmp_path).splitlines()
+    assert numbers(loss)[0] < 0.5
+    assert sample.startswith("the quick brown")
+
+
+def test_vae(tmp_path):
+    assert (
+        numbers(run("vae", "--epochs", 2, cwd=tmp_path))[0] < 200
+    )  # a blur of all digits gets 200
+    assert (tmp_path / "vae-samples.png").exists()
+
+
+def test_ensemble(tmp_path):
+    alone, together = numbers(run("ensemble", "--members", 4, "--epochs", 1, cwd=tmp_path))
+    assert 0.8 < alone < together
+
+
+@pytest.mark.pretrained
+def test_finetune_resnet(tmp_path):
+    assert numbers(run("finetune_resnet", "--examples", 400, "--epochs", 3, cwd=tmp_path))[-1] > 0.6
+
+
+@pytest.mark.pretrained
+def test_lora_gpt2(text, tmp_path):
+    before, after = numbers(run("lora_gpt2", text, "--steps", 10, "--length", 16, cwd=tmp_path))[:2]
+    assert after < 0.8 * before
+    assert (tmp_path / "runs/lora.safetensors").stat().st_size < 10**6

@@ -21,7 +21,9 @@ ON_LABELS = pytest.mark.parametrize(
     ],
     ids=["logits", "probabilities", "accuracy"],
 )
-ON_TARGETS = pytest.mark.parametrize("loss", [losses.squared_error])
+ON_TARGETS = pytest.mark.parametrize(
+    "loss", [losses.squared_error, losses.absolute_error, losses.huber, losses.binary_cross_entropy]
+)
 
 
 @cases("ops", lambda case: case["op"] == "accuracy" and "quirk" not in case)
@@ -116,3 +118,26 @@ def test_a_column_pairs_row_by_row_and_nothing_broadcasts(loss):
 
 def test_squared_error_of_bytes_does_not_wrap_around():
     assert losses.squared_error(np.uint8([1]), np.uint8([201])) == 40_000
+
+
+def test_binary_labels_outside_zero_to_one_are_never_a_plausible_number():
+    with pytest.raises(ValueError, match="label -1 is outside the range 0 to 1"):
+        losses.binary_cross_entropy(normal(2), np.array([-1, 1]))
+    assert np.isnan(jax.jit(losses.binary_cross_entropy)(normal(2), np.array([2, 1]))).tolist() == [
+        True,
+        False,
+    ]
+
+
+@pytest.mark.parametrize("measure", [losses.weighted_cross_entropy, metrics.weighted_accuracy])
+@pytest.mark.parametrize("class_weights", [None, [1.0, 2, 3, 0]])
+def test_only_the_named_label_is_ignored(measure, class_weights):
+    def weighted(labels):
+        return measure(LOGITS, labels, ignore=-100, class_weights=class_weights)
+
+    labels = np.array([-100, -1, 4, 0, 0, 0])
+    with pytest.raises(ValueError, match="label -1 is outside"):
+        weighted(labels)
+    got = jax.jit(weighted)(labels)
+    assert got.weights.tolist() == [0, 1, 1, 1, 1, 1]
+    assert np.isnan(got.values).tolist() == [False, True, True, False, False, False]

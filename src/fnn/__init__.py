@@ -1,19 +1,24 @@
 """Functional neural networks on JAX."""
 
-from fnn import data, export, init, losses, metrics, models, nn, ops, optim
+from fnn import data, export, init, interop, losses, metrics, models, nn, ops, optim
 from fnn.core.context import Buffers, Context, Params
 from fnn.core.declarations import Buffer, param
 from fnn.core.effects import commit, is_training, next_key, unbind
 from fnn.core.errors import Error
 from fnn.core.module import Module, call, predict
 from fnn.core.paths import select
+from fnn.core.weighted import Weighted
+from fnn.nn.lora import add_lora, merge_lora
+from fnn.nn.summaries import summary
+from fnn.nn.surgery import capture, evaluating, replace, with_precision
 from fnn.store.checkpoints import Checkpoints
+from fnn.store.transferring import transfer
 from fnn.store.weights import load, save
 from fnn.train.callbacks import EarlyStopping, Every
 from fnn.train.evaluation import evaluate
 from fnn.train.history import History
 from fnn.train.loop import fit
-from fnn.train.objectives import Weighted, supervised
+from fnn.train.objectives import supervised
 from fnn.train.run import Diverged, Interrupted, Run
 from fnn.train.state import TrainState
 from fnn.train.step import apply_gradients, compute_gradients, make_step
@@ -36,19 +41,24 @@ __all__ = [
     "Run",
     "TrainState",
     "Weighted",
+    "add_lora",
     "apply_gradients",
     "call",
+    "capture",
     "commit",
     "compute_gradients",
     "data",
     "evaluate",
+    "evaluating",
     "export",
     "fit",
     "init",
+    "interop",
     "is_training",
     "load",
     "losses",
     "make_step",
+    "merge_lora",
     "metrics",
     "models",
     "next_key",
@@ -57,8 +67,12 @@ __all__ = [
     "optim",
     "param",
     "predict",
+    "replace",
     "save",
     "select",
+    "summary",
     "supervised",
+    "transfer",
     "unbind",
+    "with_precision",
 ]

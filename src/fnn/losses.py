@@ -5,12 +5,33 @@ A label out of range raises. Under `jax.jit`, where nothing can raise, its loss 
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.typing import ArrayLike
 
 from fnn.core.dtypes import widened
-from fnn.core.labels import in_range, is_distribution, nan_unless, pair, pick, read_labels
+from fnn.core.errors import ShapeError, check_real
+from fnn.core.labels import (
+    in_range,
+    is_distribution,
+    nan_unless,
+    pair,
+    pick,
+    read_labels,
+    require,
+    weigh_labels,
+)
+from fnn.core.weighted import Weighted
 
-__all__ = ["cross_entropy", "cross_entropy_from_probabilities", "squared_error"]
+__all__ = [
+    "absolute_error",
+    "binary_cross_entropy",
+    "cross_entropy",
+    "cross_entropy_from_probabilities",
+    "huber",
+    "kl_divergence",
+    "squared_error",
+    "weighted_cross_entropy",
+]
 
 
 def squared_error(predictions: ArrayLike, targets: ArrayLike) -> jax.Array:
@@ -23,11 +44,61 @@ def squared_error(predictions: ArrayLike, targets: ArrayLike) -> jax.Array:
     return jnp.square(predictions - targets)
 
 
-def cross_entropy(logits: ArrayLike, labels: ArrayLike) -> jax.Array:
+def absolute_error(predictions: ArrayLike, targets: ArrayLike) -> jax.Array:
+    """`|predictions - targets|` per element: the L1 loss. Its gradient at 0 is 0.
+
+    >>> fnn.losses.absolute_error(jnp.array([1.0, -5.0]), jnp.zeros(2))
+    Array([1., 5.], dtype=float32)
+    """
+    predictions, targets = pair(widened(predictions), targets)
+    return (predictions - targets) * jnp.sign(predictions - targets)
+
+
+def huber(predictions: ArrayLike, targets: ArrayLike, *, delta: float = 1.0) -> jax.Array:
+    """Per element, half the squared error up to an error of `delta`, and linear beyond it.
+
+    >>> fnn.losses.huber(jnp.array([1.0, -5.0]), jnp.zeros(2))
+    Array([0.5, 4.5], dtype=float32)
+    """
+    predictions, targets = pair(widened(predictions), widened(targets))
+    return jnp.asarray(optax.huber_loss(predictions, targets, delta=check_real("delta", delta, 0)))
+
+
+def binary_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> jax.Array:
+    """Sigmoid cross-entropy per element, from logits. `labels` lie between 0 and 1.
+
+    >>> fnn.losses.binary_cross_entropy(jnp.zeros((1, 1)), jnp.array([1]))
+    Array([0.6931472], dtype=float32)
+    """
+    logits, labels = pair(widened(logits), widened(labels))
+    valid = require(
+        ~((labels < 0) | (labels > 1)), labels, "label {:g} is outside the range 0 to 1"
+    )
+    return nan_unless(valid, optax.sigmoid_binary_cross_entropy(logits, labels))
+
+
+def kl_divergence(logits: ArrayLike, probabilities: ArrayLike) -> jax.Array:
+    """`KL(probabilities ‖ softmax(logits))` over the last axis. Log-probabilities are logits too.
+
+    >>> fnn.losses.kl_divergence(jnp.zeros((1, 2)), jnp.array([[1.0, 0.0]]))
+    Array([0.6931472], dtype=float32)
+    """
+    logits, probabilities = widened(logits), widened(probabilities)
+    if logits.shape != probabilities.shape:
+        raise ShapeError(
+            f"logits {logits.shape} and probabilities {probabilities.shape} must match"
+        )
+    entropy = -(probabilities * jnp.log(jnp.where(probabilities > 0, probabilities, 1))).sum(-1)
+    return cross_entropy(logits, probabilities) - entropy
+
+
+def cross_entropy(
+    logits: ArrayLike, labels: ArrayLike, *, label_smoothing: float = 0.0
+) -> jax.Array:
     """Softmax cross-entropy of `logits`, `(..., classes)`. Returns shape `(...)`.
 
     `labels` are integers of shape `(...)` or `(..., 1)`, or float probabilities, such as one-hot
-    rows, of shape `(..., classes)`.
+    rows, of shape `(..., classes)`. `label_smoothing` spreads that share over all classes.
 
     >>> fnn.losses.cross_entropy(jnp.zeros((1, 2)), jnp.array([1]))
     Array([0.6931472], dtype=float32)
@@ -37,8 +108,39 @@ def cross_entropy(logits: ArrayLike, labels: ArrayLike) -> jax.Array:
     log_probabilities = jax.nn.log_softmax(logits)
     if labels.shape == logits.shape:
         losses = -(labels * jnp.where(labels == 0, 0, log_probabilities)).sum(-1)
-        return nan_unless(is_distribution(labels, "float labels"), losses)
-    return nan_unless(in_range(labels, logits.shape[-1]), -pick(log_probabilities, labels))
+        valid = is_distribution(labels, "float labels")
+    else:
+        losses, valid = -pick(log_probabilities, labels), in_range(labels, logits.shape[-1])
+    if check_real("label_smoothing", label_smoothing, 0, 1):
+        losses = (1 - label_smoothing) * losses - label_smoothing * log_probabilities.mean(-1)
+    return nan_unless(valid, losses)
+
+
+def weighted_cross_entropy(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    class_weights: ArrayLike | None = None,
+    ignore: int | None = None,
+    label_smoothing: float = 0.0,
+) -> Weighted:
+    """`cross_entropy` in which labels count by their class's weight, and `ignore` not at all.
+
+    In an objective, the result is averaged over the labels that count: the real tokens, say.
+
+    >>> logits, labels = jnp.zeros((3, 2)), jnp.array([1, 0, -1])
+    >>> fnn.losses.weighted_cross_entropy(logits, labels, ignore=-1).weights
+    Array([1., 1., 0.], dtype=float32)
+    """
+    logits = widened(logits)
+    labels, weights = weigh_labels(logits, labels, class_weights, ignore)
+    if class_weights is None or not check_real("label_smoothing", label_smoothing, 0, 1):
+        return Weighted(cross_entropy(logits, labels, label_smoothing=label_smoothing), weights)
+    # As in PyTorch, each class's share of the smoothing counts by that class's weight.
+    spread = -(jax.nn.log_softmax(logits) * jnp.asarray(class_weights)).mean(-1)
+    spread /= jnp.where(weights == 0, 1, weights)
+    losses = (1 - label_smoothing) * cross_entropy(logits, labels) + label_smoothing * spread
+    return Weighted(losses, weights)
 
 
 def cross_entropy_from_probabilities(probabilities: ArrayLike, labels: ArrayLike) -> jax.Array:

@@ -6,9 +6,10 @@ from jax.typing import ArrayLike
 
 from fnn.core.dtypes import widened
 from fnn.core.errors import ArgumentError, check_int
-from fnn.core.labels import in_range, is_distribution, nan_unless, pick, read_labels
+from fnn.core.labels import in_range, is_distribution, nan_unless, pick, read_labels, weigh_labels
+from fnn.core.weighted import Weighted
 
-__all__ = ["accuracy"]
+__all__ = ["accuracy", "weighted_accuracy"]
 
 
 def accuracy(scores: ArrayLike, labels: ArrayLike, *, k: int = 1) -> jax.Array:
@@ -32,3 +33,20 @@ def accuracy(scores: ArrayLike, labels: ArrayLike, *, k: int = 1) -> jax.Array:
     ahead = (scores > own) | ((scores == own) & (jnp.arange(classes) < labels[..., None]))
     hits = (ahead.sum(-1) < k).astype(jnp.float32)
     return nan_unless(valid & ~jnp.isnan(scores).any(-1), hits)
+
+
+def weighted_accuracy(
+    scores: ArrayLike,
+    labels: ArrayLike,
+    *,
+    k: int = 1,
+    class_weights: ArrayLike | None = None,
+    ignore: int | None = None,
+) -> Weighted:
+    """`accuracy`, with labels that count as in `fnn.losses.weighted_cross_entropy`.
+
+    >>> fnn.metrics.weighted_accuracy(jnp.eye(2), jnp.array([0, -1]), ignore=-1).weights
+    Array([1., 0.], dtype=float32)
+    """
+    labels, weights = weigh_labels(widened(scores), labels, class_weights, ignore)
+    return Weighted(accuracy(scores, labels, k=k), weights)

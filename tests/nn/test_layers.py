@@ -3,11 +3,20 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import fnn
 from fnn import nn
-from tests.support import KEY, arrays, assert_close, assert_identical, normal, training
+from tests.support import (
+    CLASSIFICATION,
+    KEY,
+    arrays,
+    assert_close,
+    assert_identical,
+    normal,
+    training,
+)
 
 
 def test_flatten_and_linear_match_fluids_fc():
@@ -121,3 +130,27 @@ def test_a_layer_computes_in_the_float_type_of_its_input():
         assert (
             jax.eval_shape(model.apply, params, jnp.ones((1, 28, 28, 1), given)).dtype == expected
         )
+
+
+@pytest.mark.parametrize("bad", [5, -1])
+def test_a_token_id_out_of_range_is_never_a_plausible_number(bad):
+    model = nn.Sequential(embed=nn.Embedding(5, 3))
+    params, ids = model.init(KEY), np.array([[0, bad]])
+    message = rf"embed \(Embedding\): id {bad} is outside the range 0 to 4"
+    with pytest.raises(ValueError, match=message):
+        model.apply(params, ids)
+    assert np.isnan(jax.jit(model.apply)(params, ids)).all(-1).tolist() == [[False, True]]
+    with pytest.raises(fnn.Diverged, match=message):
+        fnn.fit(model, CLASSIFICATION, optax.sgd(1), [(ids, ids * 0)], progress=False)
+
+
+def test_padding_cannot_reach_a_recurrent_layer_and_a_bad_length_shows():
+    layer, x = nn.LSTM(2, 3, bidirectional=True), normal(2, 4, 2)
+    params, x[1, 2:] = layer.init(KEY), np.nan
+    run = jax.jit(lambda params, lengths: layer.apply(params, x, lengths=lengths)[0])
+    assert_close(run(params, np.array([4, 2]))[1:, :2], layer.apply(params, x[1:, :2])[0])
+    grads = jax.grad(lambda p: run(p, np.array([4, 2])).sum())(params)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(grads))
+    assert np.isnan(run(params, np.array([5, -1]))).all()
+    with pytest.raises(ValueError, match="length 5 is outside the range 0 to 4"):
+        layer.apply(params, x, lengths=np.array([5, 2]))

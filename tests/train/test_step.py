@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -201,3 +203,15 @@ def test_a_loss_from_elsewhere_does_not_broadcast_a_column():
 def test_a_malformed_objective_raises(objective, message):
     with pytest.raises(ValueError, match=message):
         gradients(MLP, objective, blobs())
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_the_mean_over_padded_sequences_is_over_the_real_tokens(microbatches):
+    labels = np.array([[0, -1, -1], [-1, -1, -1], [2, 1, 0], [1, 1, -1]])
+    x, real = normal(4, 3, 4), labels >= 0
+    objective = fnn.supervised(
+        functools.partial(fnn.losses.weighted_cross_entropy, ignore=-1),
+        accuracy=functools.partial(fnn.metrics.weighted_accuracy, ignore=-1),
+    )
+    got = gradients(MLP, objective, (x, labels), microbatches=microbatches)
+    assert_close(got, gradients(MLP, CLASSIFICATION, (x[real], labels[real])))

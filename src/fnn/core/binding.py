@@ -1,17 +1,17 @@
 """The bookkeeping of one call: whose key is whose, and where an effect is allowed."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+import contextlib
+from collections.abc import Iterator
+from typing import Any
 
 import jax
-import jax.extend.core
 import jax.numpy as jnp
 
-from fnn.core.errors import EffectError, ShapeError
+from fnn.core.dtypes import Precision
+from fnn.core.errors import EffectError, Error, ShapeError
 from fnn.core.keys import check_key, fold
 from fnn.core.paths import describe, join
-
-Observer: TypeAlias = Callable[["Binding", Any], None]
+from fnn.core.taps import Taps, trace_state
 
 _BOUNDARY = """\
 inside a JAX transform (scan, cond, checkpoint, jit, vmap) that began within the model, where \
@@ -22,10 +22,6 @@ the effect would be repeated or lost. Pass the state through the transform:
     fnn.commit(self.block, ctx)"""
 
 
-def _trace_state() -> object:
-    return jax.extend.core.get_opaque_trace_state()
-
-
 class Frame:
     """What the modules of one call share. `outer` is the bound module that `run` was called on."""
 
@@ -34,19 +30,19 @@ class Frame:
         key: jax.Array | None,
         buffers: dict[str, jax.Array],
         outer: "Binding | None",
-        observer: Observer | None,
+        taps: Taps | None,
     ) -> None:
         self.key = key
         self.buffers = buffers
         self.outer = outer
-        self.observer: Observer | None = observer or (outer.frame.observer if outer else None)
+        self.taps: Taps | None = taps or (outer.frame.taps if outer else None)
         self.open = True
         self.loans: dict[Binding, jax.Array | None] = {}
         self.cached_reads: set[str] = set()
-        self._trace = _trace_state()
+        self._trace = trace_state()
 
     def in_transform(self) -> bool:
-        return _trace_state() != self._trace
+        return trace_state() != self._trace
 
 
 class Binding:
@@ -61,6 +57,7 @@ class Binding:
     _advances: int
     _draws: int
     _used: bool
+    _adopted: bool
 
     def __init__(
         self, module: Any, frame: Frame, parent: "Binding | None", name: str, train: bool
@@ -69,7 +66,13 @@ class Binding:
         self.frame = frame
         self.parent = parent
         self.name = name
-        self.train = train
+        self.train = train and not vars(module).get("_fnn_evaluating")
+        self.own_precision: Precision | None = vars(module).get("_fnn_precision")
+        above = parent or frame.outer
+        self.precision: Precision | None = self.own_precision or (
+            above.precision if above else None
+        )
+        self.running = False
         self.path: str = join(parent.path, name) if parent else ""
         self.params: dict[str, jax.Array] = {}
         self._children: list[Binding] = []
@@ -103,14 +106,34 @@ class Binding:
             return
         raise EffectError(f"{effect} {problem}", layer=self.label)
 
+    @contextlib.contextmanager
+    def call(self) -> Iterator[None]:
+        """One call of the module. An error that passes through is told which layer it is from."""
+        self.enter()
+        self.running = True
+        try:
+            with jax.named_scope(self.name or type(self.module).__name__):
+                yield
+        except Error as error:
+            error.layer = error.layer or self.label
+            raise
+        except Exception as error:
+            if not any(note.startswith("in layer ") for note in getattr(error, "__notes__", ())):
+                error.add_note(f"in layer {self.label}")
+            raise
+        finally:
+            self.running = False
+
     def enter(self) -> None:
         """Begin a call of this module, on a key that no earlier call has used."""
         if self._used:
-            self.advance()
+            self._advance()
         self._mark_used()
 
-    def advance(self) -> None:
-        self._restart(self._key, self._advances + 1)
+    def finish(self) -> None:
+        """Leave the root on a key for the next call. One that it adopted last is that already."""
+        if self._used or not self._adopted:
+            self._advance()
 
     def key(self) -> jax.Array | None:
         if self._key is None:
@@ -129,6 +152,7 @@ class Binding:
     def adopt(self, key: jax.Array) -> None:
         """Go on from the key that `run` returned."""
         self._restart(check_key(key))
+        self._adopted = True
 
     def draw(self) -> jax.Array:
         self.check_effect("drew a random key")
@@ -171,11 +195,15 @@ class Binding:
             )
         self.frame.buffers[path] = jax.lax.stop_gradient(new.astype(old.dtype))
 
+    def _advance(self) -> None:
+        self._restart(self._key, self._advances + 1)
+
     def _mark_used(self) -> None:
         for binding in self.lineage():
             binding._used = True
 
     def _restart(self, key: jax.Array | None, advances: int = 0) -> None:
-        self._key, self._advances, self._draws, self._used = key, advances, 0, False
+        self._key, self._advances, self._draws = key, advances, 0
+        self._used = self._adopted = False
         for child in self._children:
             child._restart(None)

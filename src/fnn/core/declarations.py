@@ -1,7 +1,7 @@
 """How a module says which arrays it needs, without holding any."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, cast
 
 import jax
@@ -10,6 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from fnn.core.binding import Binding
 from fnn.core.errors import ArgumentError, EffectError, ShapeError, check_int
+from fnn.core.keys import fold
 
 Initializer: TypeAlias = Callable[[jax.Array, tuple[int, ...], Any], jax.Array]
 
@@ -39,6 +40,32 @@ class Declaration:
         if value.shape != self.shape:
             raise ShapeError(f"{path} is {self.shape}, but its initializer gave {value.shape}")
         return value
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """An initializer for the array at `path`, of several that `whole(key)` makes together."""
+
+    whole: Callable[[jax.Array], Mapping[str, jax.Array]]
+    path: str
+
+    def __call__(self, key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+        return self.whole(key)[self.path]
+
+
+def create_all(declarations: Mapping[str, Declaration], key: jax.Array) -> dict[str, jax.Array]:
+    """Each array from the key of its path. The parts of a whole share the key of their layer."""
+    arrays: dict[str, jax.Array] = {}
+    wholes: dict[str, Mapping[str, jax.Array]] = {}
+    for path, item in declarations.items():
+        if isinstance(part := item.init, Part):
+            layer = path.removesuffix(part.path)
+            if layer not in wholes:
+                wholes[layer] = part.whole(fold(key, *layer.split("/")))
+            arrays[path] = jnp.asarray(wholes[layer][part.path], item.dtype)
+        else:
+            arrays[path] = item.create(fold(key, *path.split("/")), path)
+    return arrays
 
 
 class Param(Declaration):

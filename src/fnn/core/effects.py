@@ -34,6 +34,11 @@ def unbind(module: Module, /) -> tuple[Params, Context]:
     ...         fnn.commit(self.block, ctx)
     ...         return y
     """
+    return lend(module, new_call=True)
+
+
+def lend(module: Module, *, new_call: bool = False) -> tuple[Params, Context]:
+    """`unbind`. A wrapper lends from within its own call, and so begins no new one."""
     binding = binding_of(module)
     frame = binding.frame
     buffers = {name: binding.read(name) for name in declared(module, Buffer)}
@@ -45,7 +50,8 @@ def unbind(module: Module, /) -> tuple[Params, Context]:
         for other in frame.loans:
             if binding in other.lineage():
                 raise EffectError(f"commit {other.label} first", layer=binding.label)
-        binding.enter()
+        if new_call:
+            binding.enter()
         key = binding.key()
     frame.loans[binding] = key
     return nest(binding.params), Context(train=binding.train, key=key, buffers=nest(buffers))

@@ -48,6 +48,25 @@ def in_range(indices: jax.Array, count: int, noun: str = "label") -> jax.Array:
     return require(valid, indices, f"{noun} {{}} is outside the range 0 to {count - 1}")
 
 
+def weigh_labels(
+    scores: jax.Array, labels: ArrayLike, class_weights: ArrayLike | None, ignore: int | None
+) -> tuple[jax.Array, jax.Array]:
+    """Integer labels, with 0 in place of the ignored one, and how much each of them counts."""
+    labels, classes = read_labels(scores, labels), scores.shape[-1]
+    if labels.shape == scores.shape:
+        raise ShapeError(f"class weights and ignoring need integer labels; got {describe(labels)}")
+    counted = jnp.ones(labels.shape, bool) if ignore is None else labels != ignore
+    labels = jnp.where(counted, labels, 0)
+    if class_weights is None:
+        return labels, counted.astype(scores.dtype)
+    class_weights = jnp.asarray(class_weights, scores.dtype)
+    if class_weights.shape != (classes,):
+        raise ShapeError(f"expected {classes} class weights; got shape {class_weights.shape}")
+    # A label out of range keeps a weight, so that its NaN shows.
+    weights = class_weights.at[labels].get(mode="fill", fill_value=1, wrap_negative_indices=False)
+    return labels, jnp.where(counted, weights, 0)
+
+
 def is_distribution(rows: jax.Array, noun: str) -> jax.Array:
     """Where the last axis holds probabilities, give or take half-precision rounding."""
     low, total = rows.min(-1), rows.sum(-1)

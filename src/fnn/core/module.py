@@ -2,19 +2,21 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, ParamSpec, Protocol, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from fnn.core import fields
-from fnn.core.binding import Binding, Frame, Observer
+from fnn.core.binding import Binding, Frame
 from fnn.core.context import Buffers, Context, Params
-from fnn.core.declarations import BoundBuffer, Buffer, Declaration, Param
-from fnn.core.errors import ArgumentError, DefinitionError, EffectError, Error, FrozenError
-from fnn.core.keys import check_key, fold
+from fnn.core.declarations import BoundBuffer, Buffer, Declaration, Param, create_all
+from fnn.core.dtypes import cast_floats
+from fnn.core.errors import ArgumentError, DefinitionError, EffectError, FrozenError
+from fnn.core.keys import check_key
 from fnn.core.paths import check_leaves, flatten, join, nest
+from fnn.core.taps import Tap, Taps
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -50,12 +52,15 @@ class Module:
     _fnn_binding: Binding | None
     _fnn_declared: dict[str, Declaration]
     _fnn_identity: tuple[int, object] | None
+    # For fnn's own subclasses: see core/wrapper.py, and fnn.with_precision.
+    _fnn_wraps: ClassVar[bool] = False
+    _fnn_keeps_precision: ClassVar[bool] = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         _refuse_custom_equality(cls)
         if "__call__" in vars(cls):
-            cls.__call__ = _as_layer(vars(cls)["__call__"])  # type: ignore[method-assign]
+            cls.__call__ = as_layer(vars(cls)["__call__"])  # type: ignore[method-assign]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # Class decorators, such as dataclass, add their methods after __init_subclass__ has run.
@@ -71,7 +76,7 @@ class Module:
 
     if TYPE_CHECKING:
 
-        def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+        def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
 
     def init(self, key: jax.Array, /) -> Params:
         """Fresh parameters. Each depends on `key` and on its own path alone."""
@@ -94,7 +99,7 @@ class Module:
         self: Model[P, R], params: Params, ctx: Context, /, *args: P.args, **kwargs: P.kwargs
     ) -> tuple[R, Context]:
         """Call the model in the mode of `ctx`. Returns its output and the next Context."""
-        return observe(lambda bound: bound(*args, **kwargs), self, params, ctx, None)
+        return bind_and_run(self, params, ctx, lambda bound: bound(*args, **kwargs))
 
     def __setattr__(self, name: str, value: Any) -> None:
         self._fnn_check_open(name)
@@ -105,6 +110,9 @@ class Module:
     def __delattr__(self, name: str) -> None:
         self._fnn_check_open(name)
         super().__delattr__(name)
+
+    def _fnn_lift(self, declaration: Declaration) -> Declaration:
+        return declaration
 
     def _fnn_check_open(self, name: str) -> None:
         if self._fnn_identity is not None:
@@ -160,7 +168,7 @@ def call(
     """
     if getattr(fn, "__self__", None) is model:
         raise ArgumentError(f"pass the method from its class: {fn.__qualname__}")
-    return observe(lambda bound: fn(bound, *args, **kwargs), model, params, ctx, None)
+    return bind_and_run(model, params, ctx, lambda bound: fn(bound, *args, **kwargs))
 
 
 def predict(
@@ -174,21 +182,27 @@ def predict(
     (5, 3)
     """
     ctx = Context(train=False, buffers=buffers)
-    output: R = observe(lambda bound: bound(*args, **kwargs), model, params, ctx, None)[0]
+    output: R = bind_and_run(model, params, ctx, lambda bound: bound(*args, **kwargs))[0]
     return output
 
 
-def observe(
-    fn: Callable[[Any], R], model: Any, params: Params, ctx: Context, observer: Observer | None
+def bind_and_run(
+    model: Any,
+    params: Params,
+    ctx: Context,
+    fn: Callable[[Any], R],
+    *,
+    taps: Taps | None = None,
+    outer: Binding | None = None,
 ) -> tuple[R, Context]:
-    """`call`, with an observer that sees the output of each layer."""
+    """`call`, with taps on the layers, and the binding of a wrapper that `model` runs inside."""
     arrays, buffers = flatten(params), flatten(check_context(ctx).buffers)
     name = type(model).__name__
     check_leaves(declared(model, Param), arrays, f"the parameters do not fit {name}")
     hint = "" if buffers else " (start from model.init_buffers())"
     check_leaves(declared(model, Buffer), buffers, f"the buffers do not fit {name}{hint}")
 
-    frame = Frame(ctx.key, jax.tree.map(jnp.asarray, buffers), model._fnn_binding, observer)
+    frame = Frame(ctx.key, jax.tree.map(jnp.asarray, buffers), outer or model._fnn_binding, taps)
     root = Binding(unbound(model), frame, None, "", ctx.train)
     try:
         result = fn(_bind(root, jax.tree.map(jnp.asarray, arrays)))
@@ -200,7 +214,7 @@ def observe(
             "would be lost",
             layer=binding.label,
         )
-    root.advance()
+    root.finish()
     return result, Context(train=ctx.train, key=root.key(), buffers=nest(frame.buffers))
 
 
@@ -222,16 +236,18 @@ def declared(module: Any, kind: type[Declaration]) -> dict[str, Declaration]:
 
 
 def _create(module: Module, kind: type[Declaration], key: jax.Array) -> dict[str, Any]:
-    items = declared(module, kind).items()
-    return nest({path: item.create(fold(key, *path.split("/")), path) for path, item in items})
+    return nest(create_all(declared(module, kind), key))
 
 
 def _bind(binding: Binding, params: dict[str, jax.Array]) -> Module:
     def bind_item(name: str, item: Any) -> Any:
-        if isinstance(item, Module):
+        if isinstance(item, Module) and not module._fnn_wraps:
             return _bind(Binding(item, binding.frame, binding, name, binding.train), params)
         if isinstance(item, Param):
-            return params[join(binding.path, name)]
+            array = params[join(binding.path, name)]
+            if binding.precision and not module._fnn_keeps_precision:
+                return cast_floats(array, binding.precision.compute)
+            return array
         return BoundBuffer(item, binding, name) if isinstance(item, Buffer) else item
 
     module: Module = binding.module
@@ -271,7 +287,11 @@ def _declarations(module: Module) -> Iterator[tuple[str, Declaration]]:
         if isinstance(item, Declaration):
             yield join(*names), item
         elif isinstance(item, Module):
-            yield from ((join(*names, path), d) for path, d in item._fnn_declared.items())
+            for path, declaration in item._fnn_declared.items():
+                yield (
+                    path if module._fnn_wraps else join(*names, path),
+                    module._fnn_lift(declaration),
+                )
 
 
 def _check_item(module: Module, path: str, item: Any) -> Any:
@@ -310,11 +330,11 @@ def _freezing(init: Callable[..., None]) -> Callable[..., None]:
     return init_and_freeze
 
 
-def _as_layer(method: Callable[..., R]) -> Callable[..., R]:
-    """Wrap a `__call__`, so that errors, profiles and observers know which layer is running."""
+def as_layer(method: Callable[Concatenate[M, P], R]) -> Callable[Concatenate[M, P], R]:
+    """Make a method a call of its layer, with keys, precision, taps and errors that name it."""
 
     @functools.wraps(method)
-    def layer_call(self: Module, /, *args: Any, **kwargs: Any) -> R:
+    def layer_call(self: M, /, *args: P.args, **kwargs: P.kwargs) -> R:
         binding = self._fnn_binding
         if binding is None:
             if self._fnn_declared:
@@ -323,19 +343,17 @@ def _as_layer(method: Callable[..., R]) -> Callable[..., R]:
                     "model.apply(params, x); inside a model, assign the layer in __init__."
                 )
             return method(self, *args, **kwargs)
-        binding.enter()
-        try:
-            with jax.named_scope(binding.name or type(self).__name__):
-                output = method(self, *args, **kwargs)
-        except Error as error:
-            error.layer = error.layer or binding.label
-            raise
-        except Exception as error:
-            if not any(note.startswith("in layer ") for note in getattr(error, "__notes__", ())):
-                error.add_note(f"in layer {binding.label}")
-            raise
-        if binding.frame.observer:
-            binding.frame.observer(binding, output)
+        if binding.running:  # super().__call__, or one method through another
+            return method(self, *args, **kwargs)
+        if binding.precision:
+            args = cast_floats(args, binding.precision.compute)
+            kwargs = cast_floats(kwargs, binding.precision.compute)
+        with binding.call():
+            output = method(self, *args, **kwargs)
+        if binding.own_precision:
+            output = cast_floats(output, binding.own_precision.output)
+        if binding.frame.taps:
+            binding.frame.taps.add(Tap(binding.full_path, binding.label, output))
         return output
 
     return layer_call

@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fnn.core.binding import Binding
 from fnn.core.context import Buffers, Context, Params
 from fnn.core.errors import ArgumentError, nearest
 from fnn.core.files import PathLike
-from fnn.core.module import Module, observe
+from fnn.core.module import Module, bind_and_run
 from fnn.core.paths import Tree, flatten, nest
+from fnn.core.taps import Taps
 from fnn.export.function import Function, with_free_batch
 from fnn.export.program import Program
 from fnn.optim import averaging
@@ -70,16 +70,12 @@ def inference(
     inputs = with_free_batch(example if isinstance(example, tuple) else (example,))
 
     def main(arguments: Tree) -> Any:
-        layers: dict[str, Any] = {}
-
-        def watch(binding: Binding, output: Any) -> None:
-            if not (binding.frame.outer or binding.frame.in_transform()):
-                layers[binding.path] = output
-
-        given = arguments["weights"]
+        given, taps = arguments["weights"], None if outputs is None else Taps()
         ctx = Context(train=False, buffers=given["buffers"])
-        result, _ = observe(lambda m: m(*arguments["inputs"]), model, given["params"], ctx, watch)
-        return result if outputs is None else _named(outputs, result, layers)
+        result, _ = bind_and_run(
+            model, given["params"], ctx, lambda bound: bound(*arguments["inputs"]), taps=taps
+        )
+        return result if outputs is None or not taps else _named(outputs, result, taps.by_path())
 
     function = Function.lower(main, {"weights": weights, "inputs": inputs}, "main", "weights")
     used = {spec["path"] for spec in function.info["inputs"]}

@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 from fnn import nn
 from fnn.core.module import Module
 from fnn.init import Normal
+from fnn.interop.torch_weights import Convention
 from fnn.ops import max_pool
 
 
@@ -18,6 +19,8 @@ class LeNet(Module):
     >>> model.apply(model.init(jax.random.key(0)), jnp.zeros((2, 28, 28, 1))).shape
     (2, 10)
     """
+
+    _torch = Convention(flattened={"fc": 50})
 
     def __init__(self) -> None:
         self.conv1 = nn.Conv2d(1, 20, 5)

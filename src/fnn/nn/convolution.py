@@ -1,6 +1,8 @@
 """Convolution layers."""
 
-from typing import ClassVar
+import functools
+from collections.abc import Callable
+from typing import ClassVar, TypedDict, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +14,20 @@ from fnn.core.errors import ArgumentError, check_choice, check_int
 from fnn.core.module import Module
 from fnn.init import Constant, Kaiming
 from fnn.ops.convolution import Algorithm, conv
+from fnn.ops.transposed import conv_transpose
 from fnn.ops.windows import Padding, Sizes, check_padding, per_axis
+
+
+class ConvOptions(TypedDict, total=False):
+    stride: Sizes
+    padding: Padding
+    dilation: Sizes
+    groups: int
+    bias: bool
+    weight_init: Initializer
+    bias_init: Initializer
+    dtype: DTypeLike
+    algorithm: Algorithm
 
 
 class Conv(Module):
@@ -54,7 +69,7 @@ class Conv(Module):
 
     def __call__(self, x: ArrayLike) -> jax.Array:
         x = floating(x, self.weight.dtype)
-        y = conv(
+        y = self._operation()(
             x,
             self.weight.astype(x.dtype),
             stride=self.stride,
@@ -64,6 +79,34 @@ class Conv(Module):
             algorithm=self.algorithm,
         )
         return y if self.bias is None else y + self.bias.astype(x.dtype)
+
+    def _operation(self) -> Callable[..., jax.Array]:
+        return conv
+
+
+class ConvTranspose(Conv):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        window: Sizes,
+        *,
+        output_padding: Sizes = 0,
+        **options: Unpack[ConvOptions],
+    ) -> None:
+        super().__init__(in_channels, out_channels, window, **options)
+        self.output_padding = per_axis("output_padding", output_padding, self._rank, 0)
+        if self.padding == "SAME" and any(self.output_padding):
+            raise ArgumentError("output_padding cannot be combined with padding='SAME'")
+
+    def _operation(self) -> Callable[..., jax.Array]:
+        return functools.partial(conv_transpose, output_padding=self.output_padding)
+
+
+class Conv1d(Conv):
+    """`Conv2d` for `(..., length, in_channels)`. `padding=[(window - 1, 0)]` makes it causal."""
+
+    _rank = 1
 
 
 class Conv2d(Conv):
@@ -78,3 +121,32 @@ class Conv2d(Conv):
     """
 
     _rank = 2
+
+
+class Conv3d(Conv):
+    """`Conv2d` for `(..., depth, height, width, in_channels)`."""
+
+    _rank = 3
+
+
+class ConvTranspose1d(ConvTranspose):
+    """`ConvTranspose2d` for `(..., length, in_channels)`."""
+
+    _rank = 1
+
+
+class ConvTranspose2d(ConvTranspose):
+    """`fnn.ops.conv_transpose` as a layer, with the options and the weight's shape of `Conv2d`.
+
+    >>> layer = fnn.nn.ConvTranspose2d(16, 3, 4, stride=2, padding=1)
+    >>> layer.apply(layer.init(jax.random.key(0)), jnp.ones((8, 16, 16, 16))).shape
+    (8, 32, 32, 3)
+    """
+
+    _rank = 2
+
+
+class ConvTranspose3d(ConvTranspose):
+    """`ConvTranspose2d` for `(..., depth, height, width, in_channels)`."""
+
+    _rank = 3

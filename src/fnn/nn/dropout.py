@@ -10,6 +10,12 @@ from fnn.core.errors import ArgumentError, check_real
 from fnn.core.module import Module
 
 
+def check_rate(name: str, rate: float) -> float:
+    if check_real(name, rate, 0, 1) == 1:
+        raise ArgumentError(f"{name} is the share that is dropped, and 1 would drop everything")
+    return float(rate)
+
+
 class Dropout(Module):
     """In training, zeroes each element with probability `rate` and scales up the rest.
 
@@ -20,9 +26,7 @@ class Dropout(Module):
     """
 
     def __init__(self, rate: float) -> None:
-        self.rate = check_real("rate", rate, 0, 1)
-        if rate == 1:
-            raise ArgumentError("rate is the share that is dropped, and 1 would drop everything")
+        self.rate = check_rate("rate", rate)
 
     def __call__(self, x: ArrayLike) -> jax.Array:
         x = floating(x)

@@ -9,13 +9,128 @@ from jax.typing import ArrayLike, DTypeLike
 from fnn.core.declarations import Buffer, Initializer, param
 from fnn.core.dtypes import floating, widened
 from fnn.core.effects import is_training
-from fnn.core.errors import ShapeError, check_int, check_real
+from fnn.core.errors import ArgumentError, ShapeError, check_int, check_real
 from fnn.core.module import Module
 from fnn.init import Constant
 from fnn.ops.convolution import check_channels
+from fnn.ops.standardizing import standardize
 
 
-class BatchNorm(Module):
+class Norm(Module):
+    """What the norms share: a weight and a bias for each feature, which stay in full precision."""
+
+    _fnn_keeps_precision = True
+
+    def __init__(
+        self,
+        features: int,
+        eps: float,
+        weight_init: Initializer | None,
+        bias_init: Initializer | None,
+        dtype: DTypeLike,
+    ) -> None:
+        self.features = check_int("features", features)
+        self.eps = check_real("eps", eps, 0)
+        self.weight = None if weight_init is None else param((features,), weight_init, dtype=dtype)
+        self.bias = None if bias_init is None else param((features,), bias_init, dtype=dtype)
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        x = floating(x)
+        check_channels(x.shape, self.features)
+        y = self._normalize(widened(x))
+        y = y if self.weight is None else y * self.weight
+        return (y if self.bias is None else y + self.bias).astype(x.dtype)
+
+    def _normalize(self, x: jax.Array) -> jax.Array:
+        raise NotImplementedError
+
+
+class LayerNorm(Norm):
+    """Normalizes the last axis of `(..., features)` to mean 0 and variance 1.
+
+    >>> layer = fnn.nn.LayerNorm(2, eps=0.0)
+    >>> layer.apply(layer.init(jax.random.key(0)), jnp.array([3.0, 5.0]))
+    Array([-1.,  1.], dtype=float32)
+    """
+
+    def __init__(
+        self,
+        features: int,
+        *,
+        eps: float = 1e-5,
+        affine: bool = True,
+        bias: bool = True,
+        weight_init: Initializer = Constant(1.0),
+        bias_init: Initializer = Constant(),
+        dtype: DTypeLike = jnp.float32,
+    ) -> None:
+        inits = weight_init if affine else None, bias_init if affine and bias else None
+        super().__init__(features, eps, *inits, dtype)
+
+    def _normalize(self, x: jax.Array) -> jax.Array:
+        return standardize(x, (x.ndim - 1,), self.eps)[0]
+
+
+class RMSNorm(Norm):
+    """Divides the last axis of `(..., features)` by its root mean square. It has no bias.
+
+    PyTorch's default `eps` is the float type's own.
+
+    >>> layer = fnn.nn.RMSNorm(2, eps=0.0)
+    >>> layer.apply(layer.init(jax.random.key(0)), jnp.array([4.0, -4.0]))
+    Array([ 1., -1.], dtype=float32)
+    """
+
+    def __init__(
+        self,
+        features: int,
+        *,
+        eps: float = 1e-6,
+        affine: bool = True,
+        weight_init: Initializer = Constant(1.0),
+        dtype: DTypeLike = jnp.float32,
+    ) -> None:
+        super().__init__(features, eps, weight_init if affine else None, None, dtype)
+
+    def _normalize(self, x: jax.Array) -> jax.Array:
+        return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.eps)
+
+
+class GroupNorm(Norm):
+    """Normalizes each example of `(batch, ..., features)` within each of `groups` sets of channels.
+
+    `groups=features` is instance normalization.
+
+    >>> layer = fnn.nn.GroupNorm(4, 32)
+    >>> layer.apply(layer.init(jax.random.key(0)), jnp.ones((8, 5, 5, 32))).shape
+    (8, 5, 5, 32)
+    """
+
+    def __init__(
+        self,
+        groups: int,
+        features: int,
+        *,
+        eps: float = 1e-5,
+        affine: bool = True,
+        weight_init: Initializer = Constant(1.0),
+        bias_init: Initializer = Constant(),
+        dtype: DTypeLike = jnp.float32,
+    ) -> None:
+        inits = weight_init if affine else None, bias_init if affine else None
+        super().__init__(features, eps, *inits, dtype)
+        self.groups = check_int("groups", groups)
+        if features % groups:
+            raise ArgumentError(f"groups={groups} must divide features={features}")
+
+    def _normalize(self, x: jax.Array) -> jax.Array:
+        if x.ndim < 2:
+            raise ShapeError(f"expected an input of shape (batch, ..., features); got {x.shape}")
+        shape = x.shape[0], math.prod(x.shape[1:-1]), self.groups, self.features // self.groups
+        return standardize(x.reshape(shape), (1, 3), self.eps)[0].reshape(x.shape)
+
+
+class BatchNorm(Norm):
     """Normalizes each channel of `(batch, ..., features)` over all the other axes.
 
     Training uses the batch's statistics, and moves the buffers `mean` and `var` a share `momentum`
@@ -40,34 +155,24 @@ class BatchNorm(Module):
         bias_init: Initializer = Constant(),
         dtype: DTypeLike = jnp.float32,
     ) -> None:
-        self.features = check_int("features", features)
+        inits = weight_init if affine else None, bias_init if affine else None
+        super().__init__(features, eps, *inits, dtype)
         self.momentum = check_real("momentum", momentum, 0, 1)
-        self.eps = check_real("eps", eps, 0)
-        self.weight = param((features,), weight_init, dtype=dtype) if affine else None
-        self.bias = param((features,), bias_init, dtype=dtype) if affine else None
         wide = jnp.promote_types(dtype, jnp.float32)
         self.mean = Buffer((features,), Constant(), dtype=wide)
         self.var = Buffer((features,), Constant(1.0), dtype=wide)
 
-    def __call__(self, x: ArrayLike) -> jax.Array:
-        x = floating(x)
-        check_channels(x.shape, self.features)
-        wide = widened(x)
-        mean, var = self._track(wide) if is_training(self) else (self.mean.value, self.var.value)
-        scale = jax.lax.rsqrt(var + self.eps)
-        y = (wide - mean) * (scale if self.weight is None else scale * self.weight)
-        return (y if self.bias is None else y + self.bias).astype(x.dtype)
-
-    def _track(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def _normalize(self, x: jax.Array) -> jax.Array:
+        if not is_training(self):
+            return (x - self.mean.value) * jax.lax.rsqrt(self.var.value + self.eps)
         count = math.prod(x.shape[:-1])
         if count in (0, 1):
             raise ShapeError(
                 f"training needs more than one value for each channel; got shape {x.shape}. "
                 "If this is a last batch of one example, pass drop_last=True to Batches."
             )
-        axes = tuple(range(x.ndim - 1))
-        mean, var = x.mean(axes), x.var(axes)
+        y, mean, var = standardize(x, tuple(range(x.ndim - 1)), self.eps)
         unbiased = var * (jnp.asarray(count, x.dtype) / jnp.asarray(count - 1, x.dtype))
         self.mean.set(self.mean.value + self.momentum * (mean - self.mean.value))
         self.var.set(self.var.value + self.momentum * (unbiased - self.var.value))
-        return mean, var
+        return y

@@ -73,6 +73,18 @@ class MaxPool2d(MaxPool):
     _rank = 2
 
 
+class MaxPool1d(MaxPool):
+    """`MaxPool2d` for `(..., length, channels)`."""
+
+    _rank = 1
+
+
+class MaxPool3d(MaxPool):
+    """`MaxPool2d` for `(..., depth, height, width, channels)`."""
+
+    _rank = 3
+
+
 class AvgPool2d(AvgPool):
     """`fnn.ops.avg_pool` over `(..., height, width, channels)`.
 
@@ -83,6 +95,18 @@ class AvgPool2d(AvgPool):
     """
 
     _rank = 2
+
+
+class AvgPool1d(AvgPool):
+    """`AvgPool2d` for `(..., length, channels)`."""
+
+    _rank = 1
+
+
+class AvgPool3d(AvgPool):
+    """`AvgPool2d` for `(..., depth, height, width, channels)`."""
+
+    _rank = 3
 
 
 class GlobalAvgPool(Module):
@@ -104,8 +128,12 @@ class GlobalMaxPool(Module):
     """
 
     def __call__(self, x: ArrayLike) -> jax.Array:
-        x = _positions(jnp.asarray(x))
-        return jnp.take_along_axis(x, x.argmax(1, keepdims=True), 1)[:, 0]
+        return first_max(_positions(jnp.asarray(x)), 1)
+
+
+def first_max(x: jax.Array, axis: int) -> jax.Array:
+    """The maximum, whose gradient goes to its first occurrence. `jnp.max` would share it out."""
+    return jnp.take_along_axis(x, x.argmax(axis, keepdims=True), axis).squeeze(axis)
 
 
 def _positions(x: jax.Array) -> jax.Array:

@@ -1,6 +1,7 @@
 """Layers that rearrange their input."""
 
 import math
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,8 @@ from jax.typing import ArrayLike
 
 from fnn.core.errors import ShapeError
 from fnn.core.module import Module
+
+T = TypeVar("T")
 
 
 class Flatten(Module):
@@ -22,3 +25,10 @@ class Flatten(Module):
         if x.ndim < 2:
             raise ShapeError(f"expected an input of shape (batch, ...); got {x.shape}")
         return x.reshape(x.shape[0], math.prod(x.shape[1:]))
+
+
+class Identity(Module):
+    """Returns its input: what to put in the place of a layer that you remove."""
+
+    def __call__(self, x: T) -> T:
+        return x

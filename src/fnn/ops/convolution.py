@@ -46,6 +46,22 @@ def conv(
     >>> fnn.ops.conv(jnp.ones((8, 28, 28, 1)), jnp.ones((5, 5, 1, 20)), stride=2).shape
     (8, 12, 12, 20)
     """
+    x, weight, windows = prepare(x, weight, stride, padding, dilation, groups, algorithm)
+    windows.check_fit(x.shape)
+    lowering = choose(x.shape, weight.shape, x.dtype, windows, algorithm)
+    return windows.batched(lambda batch: _lowered(batch, weight, windows, lowering), x)
+
+
+def prepare(
+    x: ArrayLike,
+    weight: ArrayLike,
+    stride: Sizes,
+    padding: Padding,
+    dilation: Sizes,
+    groups: int,
+    algorithm: Algorithm,
+) -> tuple[jax.Array, jax.Array, Windows]:
+    """Check the arguments of a convolution, and bring its operands to one type."""
     check_choice("algorithm", algorithm, ["auto", "direct"])
     dtype = jnp.result_type(x, weight)
     x, weight = jnp.asarray(x, dtype), jnp.asarray(weight, dtype)
@@ -56,9 +72,7 @@ def conv(
         )
     windows = Windows.over(x.shape, weight.shape[:-2], stride, padding, dilation)
     check_channels(x.shape, weight.shape[-2] * groups, windows.rank)
-    windows.check_fit(x.shape)
-    lowering = choose(x.shape, weight.shape, dtype, windows, algorithm)
-    return windows.batched(lambda batch: _lowered(batch, weight, windows, lowering), x)
+    return x, weight, windows
 
 
 def check_channels(shape: tuple[int, ...], channels: int, rank: int | None = None) -> None:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from fnn.ops.windows import Windows
+from fnn.ops.windows import Windows, interleave
 
 
 def max_plain(x: jax.Array, windows: Windows) -> jax.Array:
@@ -53,7 +53,7 @@ def _max_shifted_jvp(
 
 
 def _tiles(x: jax.Array, windows: Windows) -> jax.Array:
-    split = [n for pair in zip(windows.output, windows.window, strict=True) for n in pair]
+    split = interleave(windows.output, windows.window)
     return windows.pad(x).reshape(x.shape[0], *split, x.shape[-1])
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -16,11 +16,15 @@ Padding: TypeAlias = str | int | Sequence[int | Sequence[int]]
 Pairs: TypeAlias = tuple[tuple[int, int], ...]
 
 
-def per_axis(name: str, value: Sizes, rank: int) -> tuple[int, ...]:
+def per_axis(name: str, value: Sizes, rank: int, minimum: int = 1) -> tuple[int, ...]:
     values = value if isinstance(value, list | tuple) else [value] * rank
     if len(values) != rank:
         raise ArgumentError(f"{name} must be one integer or {rank} of them; got {value!r}")
-    return tuple(check_int(name, item) for item in values)
+    return tuple(check_int(name, item, minimum) for item in values)
+
+
+def interleave(first: Iterable[int], second: Iterable[int]) -> list[int]:
+    return [n for pair in zip(first, second, strict=True) for n in pair]
 
 
 def check_padding(padding: Padding, rank: int) -> str | Pairs:

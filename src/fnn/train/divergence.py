@@ -4,16 +4,17 @@ The compiled loop checks nothing, which keeps it fast. Each stretch is checked a
 one is replayed a step at a time.
 """
 
-from typing import Any, NoReturn
+import functools
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fnn.core.binding import Binding
 from fnn.core.errors import Error
-from fnn.core.module import observe
+from fnn.core.module import bind_and_run
 from fnn.core.paths import Tree, flatten
+from fnn.core.taps import Taps
 from fnn.train.engine import Engine, Stretch
 from fnn.train.objectives import measure
 from fnn.train.run import Diverged, Run
@@ -62,27 +63,21 @@ def _explain(gradient: Gradient, before: TrainState, after: TrainState, batch: T
     """Run the step without jit, and name the first thing in it that is not finite."""
     if found := _first_bad(batch, "batch"):
         return f"the input is not finite: {found}"
-    layers: list[tuple[Binding, bool]] = []
-
-    def watch(binding: Binding, output: Any) -> None:
-        layers.append((binding, bool(_first_bad(output, ""))))
-
-    def run(model: Any) -> Any:
-        return measure(model, gradient.objective, batch)
-
+    taps, ctx = Taps(), training_context(before)
+    run = functools.partial(measure, objective=gradient.objective, batch=batch)
     try:
-        totals, _ = observe(run, gradient.model, before.params, training_context(before), watch)
+        totals, _ = bind_and_run(gradient.model, before.params, ctx, run, taps=taps)
     except Error as error:
         return str(error)
     if not np.isfinite(totals["loss"][0]):
-        culprit = next((binding.label for binding, bad in layers if bad), None)
+        culprit = next((tap.label for tap in taps.seen if _first_bad(tap.output, "")), None)
         if culprit:
             return f"the output of {culprit} is the first that is not finite"
         return f"the loss is {totals['loss'][0]}, though every layer's output is finite"
 
     bad = [path for path, g in flatten(gradient(before, batch)[0]).items() if _first_bad(g, "")]
     if bad:
-        order = {binding.full_path: i for i, (binding, _) in enumerate(layers)}
+        order = {tap.path: i for i, tap in enumerate(taps.seen)}
         last = max(bad, key=lambda path: order.get(path.rpartition("/")[0], -1))
         return f"the loss is finite, but the gradient of {last} is not"
     if found := _first_bad(after.params, "params"):

@@ -13,24 +13,7 @@ from fnn.core.dtypes import widened
 from fnn.core.errors import ArgumentError, ShapeError
 from fnn.core.labels import pair
 from fnn.core.paths import Tree
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Weighted:
-    """An entry of an objective that is averaged as `Σ values · weights / Σ weights`.
-
-    `weights` has the shape of `values`, or of its leading axes. A value of weight zero is left out,
-    even if it is NaN, and no gradient flows into the weights.
-
-    >>> def objective(model, batch):
-    ...     tokens, targets, is_real = batch
-    ...     return {"loss": fnn.Weighted(fnn.losses.cross_entropy(model(tokens), targets), is_real)}
-    """
-
-    values: ArrayLike
-    weights: ArrayLike
-
+from fnn.core.weighted import Weighted
 
 Entries: TypeAlias = Mapping[str, ArrayLike | Weighted]
 Objective: TypeAlias = Callable[[Any, Any], Entries]

@@ -13,6 +13,7 @@ from fnn.core.errors import ArgumentError
 from fnn.core.keys import check_key, fold
 from fnn.core.module import Module, declared
 from fnn.core.paths import Tree, check_leaves, flatten
+from fnn.train import scaling
 
 
 @jax.tree_util.register_dataclass
@@ -52,7 +53,7 @@ class TrainState:
         check_leaves(expected, flatten(params), f"the parameters do not fit {name}")
         check_leaves(declared(model, Buffer), flatten(buffers), f"the buffers do not fit {name}")
         params, buffers = _strong((params, buffers))
-        opt_state = _strong(optimizer.init(params))
+        opt_state = scaling.attach(model, _strong(optimizer.init(params)))
         return cls(jnp.int32(0), params, buffers, opt_state, fold(check_key(key), "/train"))
 
     def replace(self, **changes: Any) -> Self:

@@ -13,6 +13,7 @@ from fnn.core.dtypes import widened
 from fnn.core.errors import ShapeError, check_choice, check_int
 from fnn.core.module import Module, call
 from fnn.core.paths import Selector, Tree, choose, flatten, refill
+from fnn.train import scaling
 from fnn.train.objectives import Objective, Totals, batch_size, mean, measure
 from fnn.train.state import TrainState
 
@@ -94,6 +95,9 @@ def apply_gradients(
 
     `extra` goes to the optimizer, with `grad`. L-BFGS, for one, needs `value` and `value_fn`.
     """
+    if scaling.is_scaled(state.opt_state):
+        bare = state.replace(opt_state=state.opt_state.inner)
+        return scaling.guard(state, apply_gradients(optimizer, bare, grads, **extra), grads)
     given, params = flatten(grads), flatten(state.params)
     untrained = {path: leaf for path, leaf in params.items() if path not in given}
     if untrained:
@@ -169,7 +173,7 @@ class Gradient:
                     totals,
                 )
 
-            grads, (after, totals) = jax.grad(loss, has_aux=True)(trained)
+            grads, (after, totals) = scaling.grad(loss, trained, state.opt_state)
             return after, (grads, totals)
 
         ctx = training_context(state)

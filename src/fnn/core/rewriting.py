@@ -1,0 +1,69 @@
+"""Walking a tree of modules, and making changed copies of it."""
+
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, TypeVar
+
+from fnn.core import fields
+from fnn.core.declarations import Param
+from fnn.core.module import Module, declared, unbound
+from fnn.core.paths import Selector, choose, join
+
+M = TypeVar("M", bound=Module)
+
+
+def children(module: Module) -> Iterator[tuple[str, Module]]:
+    """The modules right below `module`, with their relative paths. A wrapped one's is empty."""
+    for names, item in fields.walk(vars(module)):
+        if isinstance(item, Module):
+            yield "" if module._fnn_wraps else join(*names), item
+
+
+def modules(model: Module, path: str = "") -> Iterator[tuple[str, Module]]:
+    """`model` and every module below it, parents first."""
+    declared(model, Param)  # which checks that it is a module
+    yield path, model
+    for name, child in children(unbound(model)):
+        yield from modules(child, join(path, name))
+
+
+def subtrees(model: Module, selector: Selector | None) -> set[str]:
+    """The paths of the outermost layers that `selector` picks whole. None picks the model."""
+    if selector is None:
+        return {""}
+    paths = [*dict.fromkeys(path for path, _ in modules(model) if path)]
+    chosen = set(choose(paths, selector))
+    whole = chosen - {parent for path in paths if path not in chosen for parent in _parents(path)}
+    return {path for path in whole if whole.isdisjoint(_parents(path))}
+
+
+def changed(module: M, **attributes: Any) -> M:
+    """A copy of `module` with other attributes, made without running its `__init__`."""
+    return rebuilt(type(module), {**vars(unbound(module)), **attributes})
+
+
+def rebuilt(kind: type[M], attributes: dict[str, Any]) -> M:
+    copy = kind.__new__(kind)
+    copy.__setstate__(attributes)
+    return copy
+
+
+def rewrite(module: Module, fn: Callable[[str, Module], Module | None], path: str = "") -> Any:
+    """A copy with `fn(path, layer)` in each layer's place. Where that is None, go deeper."""
+    if (result := fn(path, module)) is not None:
+        return result
+
+    def visit(name: str, item: Any) -> Any:
+        if not isinstance(item, Module):
+            return item
+        return rewrite(item, fn, path if module._fnn_wraps else join(path, name))
+
+    return changed(module, **fields.transform(vars(unbound(module)), visit))
+
+
+def rewrite_at(model: M, paths: Collection[str], fn: Callable[[Module], Module]) -> M:
+    result: M = rewrite(model, lambda path, layer: fn(layer) if path in paths else None)
+    return result
+
+
+def _parents(path: str) -> list[str]:
+    return [path[:i] for i, character in enumerate(path) if character == "/"]

@@ -1,0 +1,74 @@
+"""Modules that run another module under a transform, and leave its paths as they are."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from fnn.core.context import Context, Params
+from fnn.core.effects import binding_of, commit, lend
+from fnn.core.errors import ArgumentError
+from fnn.core.module import Module, as_layer, bind_and_run
+from fnn.core.taps import Tap, Taps
+
+# From (parameters, context, arguments) to (result, context, the outputs of tapped layers).
+Pure: TypeAlias = Callable[..., tuple[Any, Context, list[Any]]]
+Transform: TypeAlias = Callable[[Pure, Params, Context], tuple[Any, Context, list[Any]]]
+
+
+class Wrapper(Module):
+    """Declares the arrays of `layer` as its own. `layer` is bound anew inside the transform."""
+
+    _fnn_wraps = True
+
+    def __init__(self, layer: Module) -> None:
+        if not isinstance(layer, Module):
+            raise ArgumentError(f"expected an instance of fnn.Module; got {layer!r}")
+        self.layer = layer
+
+    def _through(self, transform: Transform, fn: Callable[..., Any]) -> Any:
+        """Have `transform` run `fn(bound_layer, *arguments)`, as a pure function."""
+        binding = binding_of(self)
+        outer = binding.frame.taps
+        names: list[Tap] = []
+
+        def pure(params: Params, ctx: Context, *args: Any) -> tuple[Any, Context, list[Any]]:
+            taps = outer and Taps(outer.wanted)
+            run = functools.partial(bind_and_run, self.layer, params, ctx, taps=taps, outer=binding)
+            result, ctx = run(lambda bound: fn(bound, *args))
+            inner = [tap for tap in (taps.seen if taps else ()) if tap.path != binding.full_path]
+            names[:] = inner
+            if outer and taps:
+                outer.hidden |= taps.hidden
+            return result, ctx, [tap.output for tap in inner]
+
+        result, ctx, outputs = transform(pure, *lend(self))
+        commit(self, ctx)
+        for tap, output in zip(names, outputs, strict=True):
+            if outer:
+                outer.add(tap._replace(output=output))
+        return result
+
+
+class ForwardingWrapper(Wrapper):
+    """A wrapper whose `__call__`, and any other method of `layer`, go through `_around`."""
+
+    def _around(self, fn: Callable[[Any], Any]) -> Any:
+        raise NotImplementedError
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._around(lambda layer: layer(*args, **kwargs))
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name.startswith("_") or name == "layer":
+                raise AttributeError(name)
+            attribute = getattr(self.layer, name)
+            if not (self._fnn_binding and inspect.ismethod(attribute)):
+                return attribute
+
+            def method(self: ForwardingWrapper, /, *args: Any, **kwargs: Any) -> Any:
+                return self._around(lambda layer: getattr(layer, name)(*args, **kwargs))
+
+            return functools.partial(as_layer(method), self)

@@ -1,0 +1,266 @@
+"""PyTorch state dicts in and out. Layouts follow from the layers' types, and names from paths."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+from fnn import nn
+from fnn.core import fields
+from fnn.core.context import Buffers, Params
+from fnn.core.declarations import Buffer, Declaration, Param
+from fnn.core.errors import ArgumentError, nearest
+from fnn.core.files import PathLike
+from fnn.core.module import Module, declared
+from fnn.core.paths import check_leaves, flatten, join, nest
+from fnn.core.rewriting import children
+from fnn.nn.convolution import Conv, ConvTranspose
+from fnn.nn.recurrent import Cell, Recurrent
+from fnn.store.weights import load
+
+Layout = Callable[[NDArray[Any]], NDArray[Any]]
+
+# What PyTorch calls the parts of a layer. "{}" is where the rest of the name goes.
+_PARTS: dict[type[Module], dict[str, str]] = {
+    nn.BatchNorm: {"mean": "running_mean", "var": "running_var"},
+    nn.MultiHeadAttention: {
+        **dict.fromkeys(("query", "key", "value"), "in_proj_{}"),
+        "out": "out_proj.{}",
+    },
+    nn.TransformerBlock: {"attention": "self_attn.{}", "up": "linear1.{}", "down": "linear2.{}"},
+    Cell: {"input": "{}_ih", "hidden": "{}_hh"},
+    Recurrent: {"forward": "{}_l0", "backward": "{}_l0_reverse"},
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Convention:
+    """How a model's weights are stored. A ready model has its own, as the attribute `_torch`."""
+
+    names: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    flattened: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    dense_in_out: bool = False  # as Hugging Face's Conv1D has it
+
+
+@dataclasses.dataclass(frozen=True)
+class _Link:
+    """One array, or its slice `index` inside Repeat, and the tensor that it is (a part of)."""
+
+    path: str
+    index: tuple[int, ...]
+    shape: tuple[int, ...]
+    name: str
+    layout: Layout
+    axis: int  # of the tensor, along which parts that share its name are joined
+
+    @property
+    def torch_shape(self) -> tuple[int, ...]:
+        return self.layout(np.empty(self.shape, "V0")).shape
+
+
+def from_torch(
+    model: Module,
+    tensors: Mapping[str, Any] | PathLike,
+    *,
+    names: Mapping[str, str] | None = None,
+    flattened: Mapping[str, int] | None = None,
+) -> tuple[Params, Buffers]:
+    """`model`'s parameters and buffers, from a PyTorch state dict or a safetensors file of one.
+
+    The load is strict. By default, the path "blocks/0/fc" is the name "blocks.0.fc".
+
+    Args:
+        names: PyTorch's name for a layer, by path. `*` stands for one part of both. Layers that get
+            the same name are the parts of one fused tensor, in order.
+        flattened: For a Linear that takes flattened feature maps, their number of channels, since
+            PyTorch flattens channels first. 1 leaves the order alone.
+
+    >>> model = fnn.nn.Sequential(head=fnn.nn.Linear(3, 2, bias=False))
+    >>> tensors = {"fc.weight": np.ones((2, 3))}
+    >>> params, _ = fnn.interop.from_torch(model, tensors, names={"head": "fc"})
+    >>> params["head"]["weight"].shape
+    (3, 2)
+    """
+    given = load(tensors) if isinstance(tensors, str | os.PathLike) else tensors
+    given = {
+        name: value for name, value in given.items() if not name.endswith("num_batches_tracked")
+    }
+    groups = _groups(model, names, flattened)
+    expected = {
+        name: jax.ShapeDtypeStruct(_joined_shape(links), "f4") for name, links in groups.items()
+    }
+    check_leaves(expected, given, f"the tensors do not fit {type(model).__name__} (see names=)")
+
+    arrays = {path: np.empty(d.shape, d.dtype) for path, d in declared(model, Declaration).items()}
+    for name, links in groups.items():
+        tensor, axis = np.asarray(given[name]), links[0].axis
+        ends = np.cumsum([link.torch_shape[axis] for link in links[:-1]], dtype=int)
+        for link, part in zip(
+            links, np.split(tensor, ends, axis) if ends.size else [tensor], strict=True
+        ):
+            # A layout only moves elements, so applying it to their positions gives its inverse.
+            positions = link.layout(np.arange(part.size, dtype=np.int32).reshape(link.shape))
+            arrays[link.path].reshape(*arrays[link.path].shape[: len(link.index)], -1)[link.index][
+                positions
+            ] = part
+    params, buffers = (
+        nest({p: jnp.asarray(arrays[p]) for p in declared(model, k)}) for k in (Param, Buffer)
+    )
+    return params, buffers
+
+
+def to_torch(
+    model: Module,
+    params: Params,
+    buffers: Buffers | None = None,
+    *,
+    names: Mapping[str, str] | None = None,
+    flattened: Mapping[str, int] | None = None,
+) -> dict[str, NDArray[Any]]:
+    """The state dict that `from_torch` reads. `fnn.save` it for `safetensors.torch.load_file`.
+
+    >>> model = fnn.nn.Conv2d(3, 8, 5, bias=False)
+    >>> fnn.interop.to_torch(model, model.init(jax.random.key(0)))["weight"].shape
+    (8, 3, 5, 5)
+    """
+    arrays = flatten(params) | flatten(buffers or {})
+    check_leaves(
+        declared(model, Declaration), arrays, f"the arrays do not fit {type(model).__name__}"
+    )
+    tensors = {}
+    for name, links in _groups(model, names, flattened).items():
+        parts = [link.layout(np.asarray(arrays[link.path])[link.index]) for link in links]
+        joined = np.concatenate(parts, links[0].axis) if len(parts) > 1 else parts[0]
+        tensors[name] = np.array(joined, order="C")
+        if name.endswith("running_var"):
+            tensors[name.replace("running_var", "num_batches_tracked")] = np.array(0, np.int64)
+    return tensors
+
+
+def _groups(
+    model: Module, names: Mapping[str, str] | None, flattened: Mapping[str, int] | None
+) -> dict[str, list[_Link]]:
+    own = getattr(model, "_torch", Convention())
+    walker = _Walker(
+        Convention(
+            {**own.names, **(names or {})}, {**own.flattened, **(flattened or {})}, own.dense_in_out
+        )
+    )
+    groups: dict[str, list[_Link]] = {}
+    for link in walker.links(model, "", "", (), "{}"):
+        groups.setdefault(link.name, []).append(link)
+    for pattern in (*(names or ()), *(flattened or ())):
+        if not any(_match(pattern, path) for path in walker.visited):
+            raise ArgumentError(
+                f"no layer is at {pattern!r}; the nearest is {nearest(pattern, walker.visited)}"
+            )
+    return groups
+
+
+def _joined_shape(links: list[_Link]) -> tuple[int, ...]:
+    shape, axis = list(links[0].torch_shape), links[0].axis
+    for link in links[1:]:
+        shape[axis] += link.torch_shape[axis]
+    return tuple(shape)
+
+
+def _match(pattern: str, path: str) -> re.Match[str] | None:
+    return re.fullmatch(re.escape(pattern).replace(r"\*", "([^/]+)"), path)
+
+
+class _Walker:
+    """Goes through a model in order. `shown` is a path in which Repeat's copies are numbered."""
+
+    def __init__(self, convention: Convention) -> None:
+        self.convention = convention
+        self.visited: list[str] = []
+        self._channels: int | None = None  # of the last convolution, until a Linear follows it
+
+    def links(
+        self, module: Module, path: str, shown: str, index: tuple[int, ...], template: str
+    ) -> Iterator[_Link]:
+        template = self._renamed(shown, ".{}") or template
+        if isinstance(module, nn.Repeat):
+            for i in range(module.count):
+                inner = template.replace("{}", f"{i}.{{}}")
+                yield from self.links(module.layer, path, join(shown, str(i)), (*index, i), inner)
+            return
+        parts = next((table for kind, table in _PARTS.items() if isinstance(module, kind)), {})
+        if (
+            isinstance(module, nn.MultiHeadAttention)
+            and module.key.in_features != module.query.in_features
+        ):
+            parts = parts | {name: f"{name[0]}_proj_{{}}" for name in ("query", "key", "value")}
+        for keys, item in fields.walk(vars(module)):
+            if isinstance(item, Declaration):
+                key = join(*keys)
+                name = template.replace("{}", parts.get(key, ".".join(keys)))
+                # PyTorch's attention fuses its biases even where it cannot fuse its weights.
+                name = re.sub(r"\b[qkv]_proj_bias$", "in_proj_bias", name)
+                name = self._renamed(join(shown, key), "") or name
+                yield _Link(
+                    join(path, key), index, item.shape, name, *self._layout(module, key, shown)
+                )
+        for key, child in children(module):
+            inner = parts.get(key, key.replace("/", ".") + ".{}") if key else "{}"
+            yield from self.links(
+                child, join(path, key), join(shown, key), index, template.replace("{}", inner)
+            )
+
+    def _renamed(self, shown: str, suffix: str) -> str | None:
+        self.visited.append(shown)
+        for pattern, name in reversed([*self.convention.names.items()]):
+            if found := _match(pattern, shown):
+                for part in found.groups():
+                    name = name.replace("*", part, 1)
+                return name if "{}" in name else (name + suffix).lstrip(".")
+        return None
+
+    def _layout(self, module: Module, key: str, shown: str) -> tuple[Layout, int]:
+        if key == "weight" and isinstance(module, Conv):
+            self._channels, groups = module.out_channels, module.groups
+            if not isinstance(module, ConvTranspose):
+                return lambda w: np.moveaxis(w, (-1, -2), (0, 1)), 0
+
+            def transposed(w: NDArray[Any]) -> NDArray[Any]:
+                w = np.moveaxis(
+                    w.reshape(*w.shape[:-1], groups, w.shape[-1] // groups), (-2, -3, -1), (0, 1, 2)
+                )
+                return w.reshape(groups * w.shape[1], *w.shape[2:])
+
+            return transposed, 0
+        if key != "weight" or not isinstance(module, nn.Linear):
+            return lambda w: w, 0
+        inputs, out, channels = (
+            module.in_features,
+            module.out_features,
+            self._flattened(module, shown),
+        )
+
+        def dense(w: NDArray[Any]) -> NDArray[Any]:
+            w = w.reshape(inputs // channels, channels, out).swapaxes(0, 1).reshape(inputs, out)
+            return w if self.convention.dense_in_out else w.T
+
+        return dense, int(self.convention.dense_in_out)
+
+    def _flattened(self, layer: nn.Linear, shown: str) -> int:
+        before, self._channels = self._channels, None
+        for pattern, channels in self.convention.flattened.items():
+            if _match(pattern, shown):
+                if channels < 1 or layer.in_features % channels:
+                    raise ArgumentError(
+                        f"{shown} has {layer.in_features} inputs, not maps of {channels} channels"
+                    )
+                return channels
+        if before and before > 1 and layer.in_features > before and layer.in_features % before == 0:
+            raise ArgumentError(
+                f"{shown} may take flattened feature maps, which PyTorch orders differently. Pass "
+                f"flattened={{{shown!r}: {before}}} if it does, and {{{shown!r}: 1}} if not."
+            )
+        return 1

@@ -1,0 +1,84 @@
+"""Residual networks. Layers have the names that they have in timm and torchvision."""
+
+import jax
+from jax.typing import ArrayLike
+
+from fnn import nn
+from fnn.core.errors import ArgumentError
+from fnn.core.module import Module
+from fnn.init import Kaiming
+
+# The number of blocks in each stage. The networks with three stages are for small images.
+_STAGES = {18: (2, 2, 2, 2), 20: (3, 3, 3), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3)}
+
+
+def _conv(inputs: int, outputs: int, window: int, stride: int = 1) -> nn.Conv2d:
+    init = Kaiming(mode="fan_out")
+    return nn.Conv2d(
+        inputs, outputs, window, stride=stride, padding=window // 2, bias=False, weight_init=init
+    )
+
+
+def _shortcut(inputs: int, outputs: int, stride: int) -> Module:
+    if inputs == outputs and stride == 1:
+        return nn.Identity()
+    return nn.Sequential(_conv(inputs, outputs, 1, stride), nn.BatchNorm(outputs))
+
+
+class BasicBlock(Module):
+    def __init__(self, inputs: int, width: int, stride: int) -> None:
+        self.conv1, self.bn1 = _conv(inputs, width, 3, stride), nn.BatchNorm(width)
+        self.conv2, self.bn2 = _conv(width, width, 3), nn.BatchNorm(width)
+        self.downsample = _shortcut(inputs, width, stride)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y = jax.nn.relu(self.bn1(self.conv1(x)))
+        return jax.nn.relu(self.bn2(self.conv2(y)) + self.downsample(x))
+
+
+class Bottleneck(Module):
+    def __init__(self, inputs: int, width: int, stride: int) -> None:
+        self.conv1, self.bn1 = _conv(inputs, width, 1), nn.BatchNorm(width)
+        self.conv2, self.bn2 = _conv(width, width, 3, stride), nn.BatchNorm(width)
+        self.conv3, self.bn3 = _conv(width, 4 * width, 1), nn.BatchNorm(4 * width)
+        self.downsample = _shortcut(inputs, 4 * width, stride)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y = jax.nn.relu(self.bn1(self.conv1(x)))
+        y = jax.nn.relu(self.bn2(self.conv2(y)))
+        return jax.nn.relu(self.bn3(self.conv3(y)) + self.downsample(x))
+
+
+class ResNet(Module):
+    """From images, `(batch, height, width, in_channels)`, to logits, `(batch, classes)`.
+
+    `depth` is 18, 34 or 50, or 20 for 32x32 images. Shortcuts that change shape are projections.
+
+    >>> fnn.summary(fnn.models.ResNet(50)).parameters
+    25557032
+    """
+
+    def __init__(self, depth: int, classes: int = 1000, *, in_channels: int = 3) -> None:
+        if depth not in _STAGES:
+            raise ArgumentError(f"depth must be one of {[*_STAGES]}; got {depth!r}")
+        small = len(_STAGES[depth]) == 3
+        block, expansion = (Bottleneck, 4) if depth >= 50 else (BasicBlock, 1)
+        channels = base = 16 if small else 64
+        self.conv1 = _conv(in_channels, base, 3) if small else _conv(in_channels, base, 7, 2)
+        self.bn1 = nn.BatchNorm(base)
+        self.maxpool = nn.Identity() if small else nn.MaxPool2d(3, stride=2, padding=1)
+        self._stages = [f"layer{i + 1}" for i in range(len(_STAGES[depth]))]
+        for i, (name, count) in enumerate(zip(self._stages, _STAGES[depth], strict=True)):
+            blocks = []
+            for j in range(count):
+                blocks.append(block(channels, base << i, 2 if i and not j else 1))
+                channels = expansion * base << i
+            setattr(self, name, nn.Sequential(*blocks))
+        self.pool = nn.GlobalAvgPool()
+        self.fc = nn.Linear(channels, classes)
+
+    def __call__(self, images: ArrayLike) -> jax.Array:
+        x = self.maxpool(jax.nn.relu(self.bn1(self.conv1(images))))
+        for name in self._stages:
+            x = getattr(self, name)(x)
+        return self.fc(self.pool(x))

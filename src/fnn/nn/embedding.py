@@ -1,0 +1,52 @@
+"""Token embeddings."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from fnn.core.declarations import Initializer, param
+from fnn.core.dtypes import floating
+from fnn.core.errors import ShapeError, check_int
+from fnn.core.labels import in_range
+from fnn.core.module import Module, as_layer
+from fnn.core.paths import describe
+from fnn.init import Normal
+from fnn.ops.convolution import check_channels
+
+
+class Embedding(Module):
+    """Looks up integer ids of shape `(...)` in `weight`, `(count, features)`.
+
+    An id out of range, or negative, raises. Under `jax.jit` it gives NaN.
+
+    >>> layer = fnn.nn.Embedding(100, 8)
+    >>> layer.apply(layer.init(jax.random.key(0)), jnp.array([[3, 1, 4]])).shape
+    (1, 3, 8)
+    """
+
+    def __init__(
+        self,
+        count: int,
+        features: int,
+        *,
+        weight_init: Initializer = Normal(),
+        dtype: DTypeLike = jnp.float32,
+    ) -> None:
+        self.count = check_int("count", count)
+        self.features = check_int("features", features)
+        self.weight = param((count, features), weight_init, dtype=dtype)
+
+    def __call__(self, ids: ArrayLike) -> jax.Array:
+        ids = jnp.asarray(ids)
+        if not jnp.issubdtype(ids.dtype, jnp.integer):
+            raise ShapeError(f"expected integer ids; got {describe(ids)}")
+        ids = ids.astype(jnp.promote_types(ids.dtype, jnp.int32))
+        in_range(ids, self.count, "id")
+        return self.weight.at[ids].get(mode="fill", wrap_negative_indices=False)
+
+    @as_layer
+    def attend(self, x: ArrayLike) -> jax.Array:
+        """The tied output layer: from `(..., features)` to a logit for each id, `(..., count)`."""
+        x = floating(x, self.weight.dtype)
+        check_channels(x.shape, self.features)
+        return x @ self.weight.astype(x.dtype).T

@@ -1,0 +1,44 @@
+import numpy as np
+import pytest
+
+import fnn
+from fnn import nn
+from fnn.interop import from_torch, to_torch
+from tests.support import KEY, assert_identical, normal
+
+
+def test_names_are_mapped_and_shared_names_fuse():
+    model = nn.Sequential(
+        blocks=nn.Sequential(
+            nn.Sequential(a=nn.Linear(2, 3, bias=False), b=nn.Linear(2, 1, bias=False))
+        )
+    )
+    names, tensors = (
+        {"blocks/*/a": "h.*.ab", "blocks/*/b": "h.*.ab"},
+        {"h.0.ab.weight": normal(4, 2)},
+    )
+    params, _ = from_torch(model, tensors, names=names)
+    assert_identical(params["blocks"]["0"]["b"]["weight"], normal(4, 2)[3:].T)
+    assert_identical(to_torch(model, params, names=names), tensors)
+
+
+def test_a_load_is_strict_and_a_misspelt_path_raises():
+    model = nn.Sequential(fc=nn.Linear(2, 3))
+    with pytest.raises(ValueError, match=r"(?s)missing: fc.bias.*extra: head.bias.*float32\[3,2\]"):
+        from_torch(model, {"fc.weight": normal(2, 3), "head.bias": normal(3)})
+    with pytest.raises(ValueError, match="no layer is at 'fd'; the nearest is 'fc'"):
+        from_torch(model, {}, names={"fd": "head"})
+
+
+def test_a_linear_that_may_follow_a_flatten_must_be_declared():
+    model = nn.Sequential(
+        conv=nn.Conv1d(1, 2, 1), flat=nn.Flatten(), fc=nn.Linear(6, 1, bias=False)
+    )
+    params = model.init(KEY) | {"fc": {"weight": np.arange(6.0)[:, None]}}
+    with pytest.raises(ValueError, match=r"flattened=\{'fc': 2\}"):
+        to_torch(model, params)
+    assert to_torch(model, params, flattened={"fc": 2})["fc.weight"].tolist() == [
+        [0, 2, 4, 1, 3, 5]
+    ]
+    lenet = fnn.models.LeNet()
+    assert_identical(from_torch(lenet, to_torch(lenet, lenet.init(KEY)))[0], lenet.init(KEY))
