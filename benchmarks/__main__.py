@@ -3,10 +3,13 @@
 import argparse
 import contextlib
 import json
+import math
 import os
 import subprocess
 import sys
+import tempfile
 import time
+from typing import Any
 
 import numpy as np
 
@@ -17,11 +20,12 @@ from benchmarks.workloads import WORKLOADS
 ENVIRONMENT = {
     "MALLOC_TRIM_THRESHOLD_": str(2**32),
     "MALLOC_MMAP_THRESHOLD_": str(2**32),
+    "MALLOC_ARENA_MAX": "1",
     "KERAS_BACKEND": "jax",
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
 }
 CONTESTANTS = [
-    *(("fnn", variant) for variant in ("step", "scan", "fit")),
+    *(("fnn", variant) for variant in ("step", "by-hand", "scan", "fit")),
     *(("torch", variant) for variant in ("eager", "compile")),
     ("flax", "nnx"),
     ("equinox", "jit"),
@@ -41,43 +45,69 @@ class Worker:
         )
         self.start = self._reply()
 
-    def ask(self, action: str, seconds: float) -> dict:
+    def ask(self, action: str, argument: float | str) -> float:
         time.sleep(0.05)  # until the previous contestant's threads have stopped spinning
-        print(action, seconds, file=self.process.stdin, flush=True)
+        print(json.dumps([action, argument]), file=self.process.stdin, flush=True)
         return self._reply()
 
     def close(self) -> None:
         self.process.communicate()
 
-    def _reply(self) -> dict:
+    def _reply(self) -> Any:
         if not (line := self.process.stdout.readline()):
             sys.exit(f"{self.name} failed. Install it, or leave it out with --without.")
         return json.loads(line)
 
 
+def in_turns(workers: list[Worker], action: str, rounds: int, seconds: float) -> np.ndarray:
+    """Seconds for each `(round, worker)`, after a round that warms up."""
+    return np.array([[w.ask(action, seconds) for w in workers] for _ in range(rounds + 1)])[1:]
+
+
+def same_loss(workers: dict[str, Worker]) -> str:
+    if not {"fnn step", "torch eager"} <= workers.keys():
+        return ""
+    with tempfile.TemporaryDirectory() as folder:
+        ours, theirs = (
+            workers[n].ask("share_weights", f"{folder}/w.npz") for n in ("fnn step", "torch eager")
+        )
+    if not math.isclose(ours, theirs, rel_tol=1e-3, abs_tol=1e-5):
+        sys.exit(f"from the same weights, fnn's loss is {ours} and PyTorch's {theirs}")
+    return f" From the same weights, fnn's loss is {ours:.6g} and PyTorch's {theirs:.6g}."
+
+
 def race(name: str, options: argparse.Namespace) -> None:
+    workload, named = WORKLOADS[name], {}
     with contextlib.ExitStack() as stack:
-        workers = []
         for library, variant in CONTESTANTS:
             if not {library, variant} & {*options.without}:
-                python = dict(options.python).get(library, sys.executable)
-                worker = Worker(python, library, variant, name)
-                workers.append(stack.enter_context(contextlib.closing(worker)))
-        rounds = [
-            [w.ask("train", options.seconds) for w in workers] for _ in range(options.rounds + 1)
-        ]
-    times = np.array([[reply["time"] for reply in replies] for replies in rounds[1:]])
-    baseline = [w.name for w in workers].index("fnn fit" if name == "regression" else "fnn step")
-    ratios = np.percentile(times / times[:, [baseline]], [50, 25, 75], axis=0)
+                worker = Worker(
+                    dict(options.python).get(library, sys.executable), library, variant, name
+                )
+                named[worker.name] = stack.enter_context(contextlib.closing(worker))
+        workers, check = list(named.values()), same_loss(named)
+        steps = in_turns(workers, "train", options.rounds, options.seconds)
+        latencies = np.median(in_turns(workers, "infer", 3, options.seconds / 4), 0)
+        rate = 1 / in_turns(workers[:1], "multiply", 3, options.seconds).min()
+    baseline = "fnn fit" if name == "regression" and "fnn fit" in named else workers[0].name
+    ratios = np.percentile(steps / steps[:, [[*named].index(baseline)]], [50, 25, 75], axis=0).T
 
-    print(f"\n{WORKLOADS[name].title}\n")
-    print(f"| Contestant | Version | ms per step | Over {workers[baseline].name} (quartiles) |")
-    print("|---|---|---|---|")
-    for worker, ms, (ratio, low, high) in zip(
-        workers, 1e3 * np.median(times, 0), ratios.T, strict=True
+    print(f"\n{workload.title}, batch {workload.shape[0]}.", end=" ")
+    print(f"A matrix product runs at {rate / 1e9:.0f} GFLOP/s.{check}\n")
+    columns = ["Contestant", "Version", "Step, ms", f"Over {baseline} (quartiles)", "Of that rate"]
+    columns += ["Latency, ms", "First step, s", "Peak, MB"]
+    print("|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")
+    for worker, step, ratio, latency in zip(
+        workers, np.median(steps, 0), ratios, latencies, strict=True
     ):
-        version = worker.start["version"]
-        print(f"| {worker.name} | {version} | {ms:.3g} | {ratio:.2f} ({low:.2f} to {high:.2f}) |")
+        cells = [worker.name, worker.start["version"], f"{1e3 * step:.3g}"]
+        cells += ["{:.2f} ({:.2f} to {:.2f})".format(*ratio), f"{workload.flops / step / rate:.0%}"]
+        cells += [
+            f"{1e3 * latency:.3g}",
+            f"{worker.start['first']:.1f}",
+            f"{worker.start['memory'] / 1e6:.0f}",
+        ]
+        print("|", " | ".join(cells), "|", flush=True)
 
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
@@ -91,7 +121,7 @@ parser.add_argument(
     metavar="LIBRARY=PATH",
     help="run a library in another interpreter",
 )
-parser.add_argument("--rounds", type=int, default=15)
+parser.add_argument("--rounds", type=int, default=9)
 parser.add_argument("--seconds", type=float, default=0.3, help="the length of each turn")
 arguments = parser.parse_args()
 for workload in arguments.workloads:

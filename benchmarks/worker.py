@@ -18,19 +18,23 @@ def main(library: str, variant: str, name: str) -> None:
     data = WORKLOADS[name].data()
     start = time.perf_counter()
     contestant = module.Contestant(name, WORKLOADS[name], variant, data)
+    steps = contestant.train()
+    first = time.perf_counter() - start
     contestant.train()
-    print(
-        json.dumps({"first": time.perf_counter() - start, "version": module.VERSION}), file=replies
+    first -= (time.perf_counter() - start - first) * (steps - 1) / steps
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
     )
+    print(json.dumps({"first": first, "memory": peak, "version": module.VERSION}), file=replies)
 
-    for order in sys.stdin:
-        action, seconds = order.split()
+    for action, argument in map(json.loads, sys.stdin):
+        if action == "share_weights":
+            print(contestant.share_weights(argument), file=replies)
+            continue
         start, count = time.perf_counter(), 0
-        while (elapsed := time.perf_counter() - start) < float(seconds):
+        while (elapsed := time.perf_counter() - start) < argument:
             count += getattr(contestant, action)()
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        peak *= 1 if sys.platform == "darwin" else 1024
-        print(json.dumps({"time": elapsed / count, "memory": peak}), file=replies)
+        print(elapsed / count, file=replies)
 
 
 if __name__ == "__main__":

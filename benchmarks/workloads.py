@@ -9,13 +9,16 @@ import numpy as np
 class Workload:
     title: str
     shape: tuple[int, ...]  # of a batch of inputs, channels last
+    products: float  # the multiplications of one example's forward pass, by the direct count
     classes: int = 0  # 0 for a regression, which uses SGD; the others use Adam
     tokens: bool = False
-    batches: int = 4
+    batches: int = 2
+    learning_rate: float = 1e-3
 
     @property
-    def learning_rate(self) -> float:
-        return 1e-3
+    def flops(self) -> float:
+        """Of a training step, whose backward pass counts as two forward ones."""
+        return 6 * self.products * self.shape[0]
 
     def data(self) -> tuple[np.ndarray, np.ndarray]:
         """Inputs and targets, each with a leading axis of batches."""
@@ -29,7 +32,19 @@ class Workload:
         return x, x.sum(-1, keepdims=True)
 
 
+# The inputs, the width and the stride of each block of ResNet-20.
+RESNET_BLOCKS = (
+    [(16, 16, 1)] * 3 + [(16, 32, 2)] + [(32, 32, 1)] * 2 + [(32, 64, 2)] + [(64, 64, 1)] * 2
+)
+
 WORKLOADS = {
-    "cnn": Workload("Two-block CNN, batch 64", (64, 28, 28, 1), 10),
-    "regression": Workload("Regression 13 to 1, batch 20", (20, 13), batches=2000),
+    "cnn": Workload(
+        "Two-block CNN", (64, 28, 28, 1), 576 * 500 + 64 * 25_000 + 8000, 10, batches=8
+    ),
+    "mlp": Workload("MLP", (128, 784), 784 * 512 + 512 * 256 + 2560, 10, batches=32),
+    "resnet": Workload("ResNet-20", (64, 32, 32, 3), 40.8e6, 10),
+    "separable": Workload("Depthwise-separable", (32, 32, 32, 3), 1024 * 64 * (27 + 4 * 73), 10),
+    "gpt": Workload("GPT", (8, 256), 256 * 256**2 * (4 * (12 + 2) + 1), 256, tokens=True),
+    "lstm": Workload("LSTM", (32, 100, 256), 100 * 8 * 256**2, 10),
+    "regression": Workload("Regression", (20, 13), 13, batches=2000),
 }

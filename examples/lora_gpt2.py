@@ -1,6 +1,6 @@
 """Adapt distilgpt2 to a text file with LoRA, save the adapters, merge them, and generate.
 
-Needs the `tokenizers` package.
+Needs the `tokenizers` package, 1.0 or later.
 """
 
 import argparse
@@ -20,7 +20,7 @@ parser.add_argument("--length", type=int, default=64)
 parser.add_argument("--out", type=Path, default=Path("runs/lora.safetensors"))
 args = parser.parse_args()
 
-tokenizer = Tokenizer.from_pretrained("distilbert/distilgpt2")
+tokenizer = Tokenizer.from_pretrained("distilbert/distilgpt2").compile()
 tokens = np.array(tokenizer.encode(args.text.read_text(encoding="utf-8-sig")).ids)
 runs = tokens[: len(tokens) - len(tokens) % (args.length + 1)].reshape(-1, args.length + 1)
 data = fnn.data.Batches((runs[:, :-1], runs[:, 1:]), 2, shuffle=True, drop_last=True)
@@ -41,4 +41,4 @@ fnn.save(args.out, state.params, only="**/lora_*")
 
 model, params = fnn.merge_lora(model, state.params)
 continuation = fnn.models.generate(model, params, tokens[None, :8], 20)
-print(tokenizer.decode([*tokens[:8], *continuation[0].tolist()]))
+print(tokenizer.decode([*tokens[:8].tolist(), *continuation[0].tolist()]))

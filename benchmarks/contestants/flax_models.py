@@ -4,6 +4,7 @@ import optax
 from flax import nnx
 
 from benchmarks.contestants import optax_recipe
+from benchmarks.workloads import RESNET_BLOCKS
 
 VERSION = f"{flax.__version__}, JAX {jax.__version__}"
 
@@ -20,10 +21,86 @@ class CNN(nnx.Module):
         return self.fc(x.reshape(len(x), -1))
 
 
-MODELS = {"cnn": CNN, "regression": lambda rngs: nnx.Linear(13, 1, rngs=rngs)}
+def mlp(rngs):
+    first, second, last = (nnx.Linear(*n, rngs=rngs) for n in [(784, 512), (512, 256), (256, 10)])
+    return nnx.Sequential(first, nnx.relu, second, nnx.relu, last)
 
 
-class Contestant:
+def normed_conv(rngs, inputs, outputs, window, stride=1, groups=1):
+    options = {"padding": window // 2, "feature_group_count": groups, "use_bias": False}
+    conv = nnx.Conv(inputs, outputs, (window, window), stride, **options, rngs=rngs)
+    return conv, nnx.BatchNorm(outputs, rngs=rngs)
+
+
+def classifier(rngs, *layers):
+    return nnx.Sequential(*layers, lambda x: x.mean((1, 2)), nnx.Linear(64, 10, rngs=rngs))
+
+
+class Block(nnx.Module):
+    def __init__(self, rngs, inputs, width, stride):
+        first, second = (
+            normed_conv(rngs, inputs, width, 3, stride),
+            normed_conv(rngs, width, width, 3),
+        )
+        self.body = nnx.Sequential(*first, nnx.relu, *second)
+        self.skip = (
+            nnx.Sequential(*normed_conv(rngs, inputs, width, 1, stride)) if stride > 1 else None
+        )
+
+    def __call__(self, x):
+        return nnx.relu(self.body(x) + (self.skip(x) if self.skip else x))
+
+
+def resnet(rngs):
+    stem = normed_conv(rngs, 3, 16, 3)
+    return classifier(rngs, *stem, nnx.relu, *(Block(rngs, *sizes) for sizes in RESNET_BLOCKS))
+
+
+def separable(rngs):
+    sizes = [(3, 64, 3), *[(64, 64, 3, 1, 64), (64, 64, 1)] * 4]
+    return classifier(rngs, *(layer for s in sizes for layer in (*normed_conv(rngs, *s), nnx.relu)))
+
+
+class GPTBlock(nnx.Module):
+    def __init__(self, rngs):
+        self.norm = nnx.LayerNorm(256, rngs=rngs)
+        self.attention = nnx.MultiHeadAttention(4, 256, decode=False, rngs=rngs)
+        up, down = nnx.Linear(256, 1024, rngs=rngs), nnx.Linear(1024, 256, rngs=rngs)
+        self.mlp = nnx.Sequential(nnx.LayerNorm(256, rngs=rngs), up, nnx.gelu, down)
+
+    def __call__(self, x):
+        x = x + self.attention(self.norm(x), mask=nnx.make_causal_mask(x[:1, :, 0], dtype=bool))
+        return x + self.mlp(x)
+
+
+class GPT(nnx.Module):
+    def __init__(self, rngs):
+        self.tokens, self.positions = nnx.Embed(256, 256, rngs=rngs), nnx.Embed(256, 256, rngs=rngs)
+        self.body = nnx.Sequential(
+            *(GPTBlock(rngs) for _ in range(4)), nnx.LayerNorm(256, rngs=rngs)
+        )
+
+    def __call__(self, x):
+        return self.tokens.attend(self.body(self.tokens(x) + self.positions.embedding[...]))
+
+
+def lstm(rngs):
+    layer = nnx.RNN(nnx.OptimizedLSTMCell(256, 256, rngs=rngs), rngs=rngs)
+    return nnx.Sequential(layer, lambda y: y[:, -1], nnx.Linear(256, 10, rngs=rngs))
+
+
+MODELS = {
+    "cnn": CNN,
+    "mlp": mlp,
+    "resnet": resnet,
+    "separable": separable,
+    "gpt": GPT,
+    "lstm": lstm,
+    "regression": lambda rngs: nnx.Linear(13, 1, rngs=rngs),
+}
+
+
+class Contestant(optax_recipe.Looped):
     """Split once and merged under `jax.jit`, which Flax's own guide gives as its fastest form."""
 
     def __init__(self, name, workload, variant, data):
@@ -40,9 +117,10 @@ class Contestant:
             updates, slots = optimizer.update(grads, slots, params)
             return jax.tree.leaves((optax.apply_updates(params, updates), rest, slots)), value
 
-        self.state, structure = jax.tree.flatten((params, rest, optimizer.init(params)))
-        self.epoch, self.steps = optax_recipe.python_loop(step, data), len(data[0])
+        def forward(leaves, x):
+            model = nnx.merge(graph, *jax.tree.unflatten(structure, leaves)[:2], copy=True)
+            model.eval()
+            return model(x)
 
-    def train(self):
-        self.state = jax.block_until_ready(self.epoch(self.state))
-        return self.steps
+        self.state, structure = jax.tree.flatten((params, rest, optimizer.init(params)))
+        super().__init__(step, forward, data)

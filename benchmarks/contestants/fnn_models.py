@@ -1,15 +1,47 @@
 import jax
 import jax.numpy as jnp
+import numpy as np
+import optax
 
 import fnn
 from benchmarks.contestants import optax_recipe
+from fnn import nn
 
 VERSION = f"JAX {jax.__version__}"
-MODELS = {"cnn": fnn.models.LeNet, "regression": lambda: fnn.nn.Linear(13, 1)}
+
+
+def separable():
+    convs = [nn.Conv2d(3, 64, 3, padding=1, bias=False)]
+    for _ in range(4):
+        convs += [
+            nn.Conv2d(64, 64, 3, padding=1, groups=64, bias=False),
+            nn.Conv2d(64, 64, 1, bias=False),
+        ]
+    layers = [layer for conv in convs for layer in (conv, nn.BatchNorm(64), nn.ReLU())]
+    return nn.Sequential(*layers, nn.GlobalAvgPool(), nn.Linear(64, 10))
+
+
+class Recurrent(fnn.Module):
+    def __init__(self):
+        self.lstm, self.fc = nn.LSTM(256, 256), nn.Linear(256, 10)
+
+    def __call__(self, x):
+        return self.fc(self.lstm(x)[0][:, -1])
+
+
+MODELS = {
+    "cnn": fnn.models.LeNet,
+    "mlp": lambda: fnn.models.MLP([784, 512, 256, 10]),
+    "resnet": lambda: fnn.models.ResNet(20, 10),
+    "separable": separable,
+    "gpt": lambda: fnn.models.GPT2(256, context=256, width=256, depth=4, heads=4),
+    "lstm": Recurrent,
+    "regression": lambda: nn.Linear(13, 1),
+}
 
 
 class Contestant:
-    """`make_step` under `jax.jit`, the same inside `lax.scan`, or `fit`."""
+    """`make_step` under `jax.jit`, the same inside `lax.scan`, `fit`, or a step written by hand."""
 
     def __init__(self, name, workload, variant, data):
         model, optimizer = MODELS[name](), optax_recipe.optimizer(workload)
@@ -20,6 +52,21 @@ class Contestant:
             fnn.TrainState.create(model, optimizer, jax.random.key(0)),
             len(data[0]),
         )
+
+        self.model, self.objective, self.batch = model, objective, (data[0][0], data[1][0])
+        self.forward, self.x = jax.jit(fnn.predict, static_argnums=0), jnp.asarray(data[0][0, :1])
+
+        def by_hand(state, batch):
+            def mean_loss(params):
+                outputs, ctx = model.run(
+                    params, fnn.Context(train=True, buffers=state.buffers), batch[0]
+                )
+                return optax_recipe.loss(workload, outputs, batch[1]), ctx.buffers
+
+            (value, buffers), grads = jax.value_and_grad(mean_loss, has_aux=True)(state.params)
+            updates, slots = optimizer.update(grads, state.opt_state, state.params)
+            params = optax.apply_updates(state.params, updates)
+            return state.replace(params=params, buffers=buffers, opt_state=slots), value
 
         if variant == "fit":
             rows = tuple(array.reshape(-1, *array.shape[2:]) for array in data)
@@ -32,8 +79,23 @@ class Contestant:
             stacked = jax.tree.map(jnp.asarray, data)
             self.epoch = lambda state: scan(state, stacked)[0]
         else:
-            self.epoch = optax_recipe.python_loop(step, data)
+            self.epoch = optax_recipe.python_loop(by_hand if variant == "by-hand" else step, data)
 
     def train(self):
         self.state = jax.block_until_ready(self.epoch(self.state))
         return self.steps
+
+    def infer(self):
+        self.forward(self.model, self.state.params, self.state.buffers, self.x).block_until_ready()
+        return 1
+
+    def share_weights(self, path):
+        """Write the weights under PyTorch's names, and return their loss on the first batch."""
+        np.savez(path, **fnn.interop.to_torch(self.model, self.state.params, self.state.buffers))
+        return fnn.evaluate(self.model, self.objective, self.state, [self.batch])["loss"]
+
+    def multiply(self):
+        """One large matrix product. Returns its floating-point operations."""
+        matrix = jnp.ones((2048, 2048))
+        (matrix @ matrix).block_until_ready()
+        return 2 * 2048**3

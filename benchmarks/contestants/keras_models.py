@@ -1,6 +1,8 @@
 import jax
 import keras
-from keras import layers
+from keras import layers, ops
+
+from benchmarks.workloads import RESNET_BLOCKS
 
 VERSION = keras.__version__
 
@@ -11,7 +13,59 @@ def cnn(x):
     return layers.Dense(10)(layers.Flatten()(x))
 
 
-MODELS = {"cnn": cnn, "regression": lambda x: layers.Dense(1)(x)}
+def mlp(x):
+    return layers.Dense(10)(layers.Dense(256, "relu")(layers.Dense(512, "relu")(x)))
+
+
+def normed_conv(x, filters, window, stride=1):
+    x = layers.Conv2D(filters, window, stride, "same", use_bias=False)(x)
+    return layers.BatchNormalization()(x)
+
+
+def resnet(x):
+    x = ops.relu(normed_conv(x, 16, 3))
+    for _, width, stride in RESNET_BLOCKS:
+        y = normed_conv(ops.relu(normed_conv(x, width, 3, stride)), width, 3)
+        x = ops.relu(y + (normed_conv(x, width, 1, stride) if stride > 1 else x))
+    return layers.Dense(10)(ops.mean(x, (1, 2)))
+
+
+def separable(x):
+    x = ops.relu(normed_conv(x, 64, 3))
+    for _ in range(4):
+        x = layers.DepthwiseConv2D(3, padding="same", use_bias=False)(x)
+        x = ops.relu(normed_conv(ops.relu(layers.BatchNormalization()(x)), 64, 1))
+    return layers.Dense(10)(ops.mean(x, (1, 2)))
+
+
+class Positions(layers.Layer):
+    def build(self, shape):
+        self.table = self.add_weight(shape=shape[1:])
+
+    def call(self, x):
+        return x + self.table
+
+
+def gpt(tokens):
+    table = layers.ReversibleEmbedding(256, 256)
+    x = Positions()(table(tokens))
+    for _ in range(4):
+        y = layers.LayerNormalization()(x)
+        x = x + layers.MultiHeadAttention(4, 64)(y, y, use_causal_mask=True)
+        y = layers.Dense(1024)(layers.LayerNormalization()(x))
+        x = x + layers.Dense(256)(ops.gelu(y, approximate=True))
+    return table(layers.LayerNormalization()(x), reverse=True)
+
+
+MODELS = {
+    "cnn": cnn,
+    "mlp": mlp,
+    "resnet": resnet,
+    "separable": separable,
+    "gpt": gpt,
+    "lstm": lambda x: layers.Dense(10)(layers.LSTM(256)(x)),
+    "regression": lambda x: layers.Dense(1)(x),
+}
 
 
 class Contestant:
@@ -29,9 +83,10 @@ class Contestant:
             jit_compile=True,
             steps_per_execution=100 if self.steps > 100 else 1,
         )
-        if self.steps > 100:
-            return
-        self.model.train_on_batch(data[0][0], data[1][0])
+        self.model.optimizer.build(self.model.trainable_variables)
+        self.model._symbolic_build(data_batch=(data[0][0], data[1][0]))
+        self.model.make_train_function()
+        self.forward, self.x = jax.jit(self.model.stateless_call), jax.device_put(data[0][0, :1])
         groups = ("trainable", "non_trainable", "metrics")
         *weights, metrics = (getattr(self.model, f"{group}_variables") for group in groups)
         variables = (*weights, self.model.optimizer.variables, metrics)
@@ -47,3 +102,7 @@ class Contestant:
             _, self.state = self.model.train_function(self.state, iter([batch]))
         jax.block_until_ready(self.state)
         return self.steps
+
+    def infer(self):
+        self.forward(*self.state[:2], self.x)[0].block_until_ready()
+        return 1

@@ -24,3 +24,19 @@ def python_loop(step, data):
         return state
 
     return epoch
+
+
+class Looped:
+    """A contestant made of `step(state, batch)` and `forward(state, x)`."""
+
+    def __init__(self, step, forward, data):
+        self.epoch, self.steps = python_loop(step, data), len(data[0])
+        self.forward, self.x = jax.jit(forward), jax.device_put(data[0][0, :1])
+
+    def train(self):
+        self.state = jax.block_until_ready(self.epoch(self.state))
+        return self.steps
+
+    def infer(self):
+        self.forward(self.state, self.x).block_until_ready()
+        return 1

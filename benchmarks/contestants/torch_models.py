@@ -1,5 +1,9 @@
+import numpy as np
 import torch
 from torch import nn
+from torch.nn import functional
+
+from benchmarks.workloads import RESNET_BLOCKS
 
 VERSION = torch.__version__
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -7,15 +11,118 @@ torch.backends.cudnn.benchmark = True
 torch.set_float32_matmul_precision("high" if DEVICE == "cuda" else "highest")  # as JAX has it
 
 
-def cnn():
+class CNN(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv1, self.conv2, self.fc = (
+            nn.Conv2d(1, 20, 5),
+            nn.Conv2d(20, 50, 5),
+            nn.Linear(800, 10),
+        )
+
+    def forward(self, x):
+        x = functional.max_pool2d(self.conv1(x).relu_(), 2)
+        return self.fc(functional.max_pool2d(self.conv2(x).relu_(), 2).flatten(1))
+
+
+class MLP(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([nn.Linear(784, 512), nn.Linear(512, 256), nn.Linear(256, 10)])
+
+    def forward(self, x):
+        return self.layers[2](self.layers[1](self.layers[0](x).relu_()).relu_())
+
+
+def conv(inputs, outputs, window, stride=1, groups=1):
+    return nn.Conv2d(inputs, outputs, window, stride, window // 2, groups=groups, bias=False)
+
+
+class Block(nn.Module):
+    def __init__(self, inputs, width, stride):
+        super().__init__()
+        self.conv1, self.bn1 = conv(inputs, width, 3, stride), nn.BatchNorm2d(width)
+        self.conv2, self.bn2 = conv(width, width, 3), nn.BatchNorm2d(width)
+        projection = [conv(inputs, width, 1, stride), nn.BatchNorm2d(width)] if stride > 1 else []
+        self.downsample = nn.Sequential(*projection)
+
+    def forward(self, x):
+        y = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_()))
+        return y.add_(self.downsample(x)).relu_()
+
+
+class ResNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv1, self.bn1, self.fc = conv(3, 16, 3), nn.BatchNorm2d(16), nn.Linear(64, 10)
+        blocks = [Block(*sizes) for sizes in RESNET_BLOCKS]
+        self.layer1, self.layer2, self.layer3 = (
+            nn.Sequential(*blocks[i : i + 3]) for i in (0, 3, 6)
+        )
+
+    def forward(self, x):
+        x = self.layer3(self.layer2(self.layer1(self.bn1(self.conv1(x)).relu_())))
+        return self.fc(x.mean((2, 3)))
+
+
+def separable():
+    convs = [conv(3, 64, 3)]
+    for _ in range(4):
+        convs += [conv(64, 64, 3, groups=64), conv(64, 64, 1)]
+    layers = [layer for c in convs for layer in (c, nn.BatchNorm2d(64), nn.ReLU(inplace=True))]
     return nn.Sequential(
-        *(nn.Conv2d(1, 20, 5), nn.ReLU(inplace=True), nn.MaxPool2d(2)),
-        *(nn.Conv2d(20, 50, 5), nn.ReLU(inplace=True), nn.MaxPool2d(2)),
-        *(nn.Flatten(), nn.Linear(800, 10)),
+        *layers, nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten()), nn.Linear(64, 10)
     )
 
 
-MODELS = {"cnn": cnn, "regression": lambda: nn.Linear(13, 1)}
+class GPTBlock(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.ln_1, self.ln_2 = nn.LayerNorm(256), nn.LayerNorm(256)
+        self.attn = nn.ModuleDict({"c_attn": nn.Linear(256, 768), "c_proj": nn.Linear(256, 256)})
+        self.mlp = nn.ModuleDict({"c_fc": nn.Linear(256, 1024), "c_proj": nn.Linear(1024, 256)})
+
+    def forward(self, x):
+        qkv = self.attn.c_attn(self.ln_1(x)).unflatten(-1, (3, 4, 64)).permute(2, 0, 3, 1, 4)
+        y = functional.scaled_dot_product_attention(*qkv, is_causal=True)
+        x = x + self.attn.c_proj(y.transpose(1, 2).flatten(2))
+        return x + self.mlp.c_proj(functional.gelu(self.mlp.c_fc(self.ln_2(x)), approximate="tanh"))
+
+
+class GPT(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.wte, self.wpe, self.ln_f = (
+            nn.Embedding(256, 256),
+            nn.Embedding(256, 256),
+            nn.LayerNorm(256),
+        )
+        self.h = nn.Sequential(*(GPTBlock() for _ in range(4)))
+        for table in (self.wte, self.wpe):
+            nn.init.normal_(table.weight, std=0.02)
+
+    def forward(self, tokens):
+        return self.ln_f(self.h(self.wte(tokens) + self.wpe.weight)) @ self.wte.weight.T
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.fc = nn.LSTM(256, 256, batch_first=True), nn.Linear(256, 10)
+
+    def forward(self, x):
+        return self.fc(self.lstm(x)[0][:, -1])
+
+
+MODELS = {
+    "cnn": CNN,
+    "mlp": MLP,
+    "resnet": ResNet,
+    "separable": separable,
+    "gpt": GPT,
+    "lstm": Recurrent,
+    "regression": lambda: nn.Linear(13, 1),
+}
 
 
 class Contestant:
@@ -31,15 +138,35 @@ class Contestant:
 
         def loss(x, y):
             if workload.classes:
-                return nn.functional.cross_entropy(model(x).flatten(0, -2), y.flatten())
-            return nn.functional.mse_loss(model(x), y)
+                return functional.cross_entropy(model(x).flatten(0, -2), y.flatten())
+            return functional.mse_loss(model(x), y)
 
         self.loss = torch.compile(loss) if variant == "compile" else loss
+        self.forward = torch.compile(model) if variant == "compile" else model
+        self.model, self.x = model, x[0, :1]
 
     def train(self):
+        if not self.model.training:
+            self.model.train()
         for batch in self.batches:
             self.optimizer.zero_grad()
             (loss := self.loss(*batch)).backward()
             self.optimizer.step()
         loss.item()
         return len(self.batches)
+
+    def infer(self):
+        if self.model.training:
+            self.model.eval()
+        with torch.inference_mode():
+            self.forward(self.x).cpu()
+        return 1
+
+    def share_weights(self, path):
+        """Take fnn's weights, and return their loss on the first batch."""
+        with np.load(path) as file:
+            tensors = {name: torch.from_numpy(file[name]) for name in file}
+        # GPT-2's dense weights are stored (in, out).
+        self.model.load_state_dict({n: t.t() if ".c_" in n else t for n, t in tensors.items()})
+        self.model.eval()
+        return self.loss(*self.batches[0]).item()

@@ -96,8 +96,8 @@ def test_a_signalled_run_resumes_to_the_same_files(number, cli):
         assert process.stderr.read().endswith("with --resume to go on.\n")
     assert process.returncode == 128 + number
     assert "no weights yet" in cli("eval run", fails=True)
-    cli(f"{command} run --resume")
-    cli(f"{command} whole")
+    python("-m", "fnn", *command.split(), "run", "--resume")
+    python("-m", "fnn", *command.split(), "whole")
     for name in ("weights.safetensors", "metrics.jsonl"):
         assert Path("run", name).read_bytes() == Path("whole", name).read_bytes()
 

@@ -12,6 +12,7 @@ from fnn.core.module import Module, as_layer
 from fnn.core.paths import describe
 from fnn.init import Normal
 from fnn.ops.convolution import check_channels
+from fnn.ops.products import dense
 
 
 class Embedding(Module):
@@ -49,4 +50,4 @@ class Embedding(Module):
         """The tied output layer: from `(..., features)` to a logit for each id, `(..., count)`."""
         x = floating(x, self.weight.dtype)
         check_channels(x.shape, self.features)
-        return x @ self.weight.astype(x.dtype).T
+        return dense(x, self.weight.astype(x.dtype).T)

@@ -10,6 +10,7 @@ from fnn.core.errors import check_int
 from fnn.core.module import Module
 from fnn.init import Constant, Xavier
 from fnn.ops.convolution import check_channels
+from fnn.ops.products import dense
 
 
 class Linear(Module):
@@ -41,5 +42,5 @@ class Linear(Module):
     def __call__(self, x: ArrayLike) -> jax.Array:
         x = floating(x, self.weight.dtype)
         check_channels(x.shape, self.in_features)
-        y = x @ self.weight.astype(x.dtype)
+        y = dense(x, self.weight.astype(x.dtype))
         return y if self.bias is None else y + self.bias.astype(x.dtype)

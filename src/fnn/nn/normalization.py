@@ -13,7 +13,7 @@ from fnn.core.errors import ArgumentError, ShapeError, check_int, check_real
 from fnn.core.module import Module
 from fnn.init import Constant
 from fnn.ops.convolution import check_channels
-from fnn.ops.standardizing import standardize
+from fnn.ops.standardizing import batch_norm, standardize
 
 
 class Norm(Module):
@@ -37,9 +37,11 @@ class Norm(Module):
     def __call__(self, x: ArrayLike) -> jax.Array:
         x = floating(x)
         check_channels(x.shape, self.features)
-        y = self._normalize(widened(x))
+        return self._normalize(widened(x)).astype(x.dtype)
+
+    def _affine(self, y: jax.Array) -> jax.Array:
         y = y if self.weight is None else y * self.weight
-        return (y if self.bias is None else y + self.bias).astype(x.dtype)
+        return y if self.bias is None else y + self.bias
 
     def _normalize(self, x: jax.Array) -> jax.Array:
         raise NotImplementedError
@@ -68,7 +70,7 @@ class LayerNorm(Norm):
         super().__init__(features, eps, *inits, dtype)
 
     def _normalize(self, x: jax.Array) -> jax.Array:
-        return standardize(x, (x.ndim - 1,), self.eps)[0]
+        return self._affine(standardize(x, (x.ndim - 1,), self.eps)[0])
 
 
 class RMSNorm(Norm):
@@ -93,7 +95,7 @@ class RMSNorm(Norm):
         super().__init__(features, eps, weight_init if affine else None, None, dtype)
 
     def _normalize(self, x: jax.Array) -> jax.Array:
-        return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.eps)
+        return self._affine(x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.eps))
 
 
 class GroupNorm(Norm):
@@ -127,7 +129,7 @@ class GroupNorm(Norm):
         if x.ndim < 2:
             raise ShapeError(f"expected an input of shape (batch, ..., features); got {x.shape}")
         shape = x.shape[0], math.prod(x.shape[1:-1]), self.groups, self.features // self.groups
-        return standardize(x.reshape(shape), (1, 3), self.eps)[0].reshape(x.shape)
+        return self._affine(standardize(x.reshape(shape), (1, 3), self.eps)[0].reshape(x.shape))
 
 
 class BatchNorm(Norm):
@@ -164,14 +166,18 @@ class BatchNorm(Norm):
 
     def _normalize(self, x: jax.Array) -> jax.Array:
         if not is_training(self):
-            return (x - self.mean.value) * jax.lax.rsqrt(self.var.value + self.eps)
+            return self._affine((x - self.mean.value) * jax.lax.rsqrt(self.var.value + self.eps))
         count = math.prod(x.shape[:-1])
         if count in (0, 1):
             raise ShapeError(
                 f"training needs more than one value for each channel; got shape {x.shape}. "
                 "If this is a last batch of one example, pass drop_last=True to Batches."
             )
-        y, mean, var = standardize(x, tuple(range(x.ndim - 1)), self.eps)
+        weight, bias = (
+            jnp.full(self.features, default, x.dtype) if given is None else given.astype(x.dtype)
+            for given, default in ((self.weight, 1), (self.bias, 0))
+        )
+        y, mean, var = batch_norm(x, weight, bias, self.eps)
         unbiased = var * (jnp.asarray(count, x.dtype) / jnp.asarray(count - 1, x.dtype))
         self.mean.set(self.mean.value + self.momentum * (mean - self.mean.value))
         self.var.set(self.var.value + self.momentum * (unbiased - self.var.value))

@@ -14,12 +14,15 @@ from fnn.core.module import Module, as_layer
 from fnn.core.paths import Tree, describe
 from fnn.init import Uniform
 from fnn.nn.linear import Linear
+from fnn.ops import recurrence
+from fnn.ops.backward import Arrays
 
 
 class Cell(Module):
     """One step. `input` and `hidden` are Linears that give all the gates at once."""
 
     _gates: ClassVar[int]
+    _parts: ClassVar[int]  # of the state
 
     def __init__(
         self,
@@ -40,40 +43,45 @@ class Cell(Module):
     def __call__(self, x: ArrayLike, state: Tree = None) -> tuple[jax.Array, Tree]:
         """From `(..., in_features)` and a state (zeros by default) to the output and next state."""
         gates = self.input(x)
-        return self._step(gates, self._start(state, gates))
+        before = self._start(state, gates)
+        after = self._update(gates, self.hidden(before[0]), before)
+        return after[0], self._state(after)
 
     @as_layer
     def scan(
-        self, x: jax.Array, state: Tree, real: jax.Array | None, reverse: bool
+        self, x: jax.Array, state: Tree, real: jax.Array, reverse: bool
     ) -> tuple[jax.Array, Tree]:
         """Run over `(time, batch, in_features)`. A step that is not `real` keeps the state."""
+        gates, hidden = self.input(x), self.hidden  # the input's product is outside the scan
+        start = self._start(state, gates[0])
+        if type(hidden) is Linear:
+            weight = hidden.weight.astype(gates.dtype)
+            bias = (
+                jnp.zeros_like(weight[0])
+                if hidden.bias is None
+                else hidden.bias.astype(gates.dtype)
+            )
+            outputs, *last = recurrence.hoisted(
+                self._update, weight, bias, gates, real, start, reverse
+            )
+            return outputs, self._state(last)
+        end, (outputs, _, _) = recurrence.plain(self._update, hidden, gates, real, start, reverse)
+        return outputs, self._state(end)
 
-        def step(before: Tree, now: tuple[jax.Array, jax.Array | None]) -> tuple[Tree, jax.Array]:
-            (y, after), counts = self._step(now[0], before), now[1]
-            if counts is None:
-                return after, y
-            after = jax.tree.map(lambda new, old: jnp.where(counts, new, old), after, before)
-            return after, jnp.where(counts, y, 0)
-
-        gates = self.input(x)  # for all steps in one product, outside the scan
-        state, outputs = jax.lax.scan(
-            step, self._start(state, gates[0]), (gates, real), reverse=reverse
-        )
-        return outputs, state
-
-    def _start(self, state: Tree, gates: jax.Array) -> Tree:
-        zeros = self._state(jnp.zeros_like(gates[..., : self.features]))
+    def _start(self, state: Tree, gates: jax.Array) -> Arrays:
+        zeros = [jnp.zeros_like(gates[..., : self.features])] * self._parts
         if state is None:
             return zeros
-        if jax.tree.map(jnp.shape, state) != jax.tree.map(jnp.shape, zeros):
-            expected, got = jax.tree.map(describe, (zeros, state))
+        if jax.tree.map(jnp.shape, state) != jax.tree.map(jnp.shape, self._state(zeros)):
+            expected, got = jax.tree.map(describe, (self._state(zeros), state))
             raise ShapeError(f"expected a state of {expected}; got {got}")
-        return jax.tree.map(lambda part: jnp.asarray(part, gates.dtype), state)
+        return [jnp.asarray(part, gates.dtype) for part in jax.tree.leaves(state)]
 
-    def _state(self, zeros: jax.Array) -> Tree:
-        raise NotImplementedError
+    def _state(self, parts: Arrays) -> Tree:
+        return tuple(parts) if self._parts > 1 else parts[0]
 
-    def _step(self, gates: jax.Array, state: Tree) -> tuple[jax.Array, Tree]:
+    @staticmethod
+    def _update(given: jax.Array, held: jax.Array, state: Arrays) -> Arrays:
         raise NotImplementedError
 
 
@@ -84,17 +92,13 @@ class LSTMCell(Cell):
     >>> y, (h, c) = cell.apply(cell.init(jax.random.key(0)), jnp.ones((2, 3)))
     """
 
-    _gates = 4
+    _gates, _parts = 4, 2
 
-    def _state(self, zeros: jax.Array) -> Tree:
-        return zeros, zeros
-
-    def _step(self, gates: jax.Array, state: Tree) -> tuple[jax.Array, Tree]:
-        h, c = state
-        write, keep, new, read = jnp.split(gates + self.hidden(h), 4, -1)
-        c = jax.nn.sigmoid(keep) * c + jax.nn.sigmoid(write) * jnp.tanh(new)
-        h = jax.nn.sigmoid(read) * jnp.tanh(c)
-        return h, (h, c)
+    @staticmethod
+    def _update(given: jax.Array, held: jax.Array, state: Arrays) -> Arrays:
+        write, keep, new, read = jnp.split(given + held, 4, -1)
+        c = jax.nn.sigmoid(keep) * state[1] + jax.nn.sigmoid(write) * jnp.tanh(new)
+        return jax.nn.sigmoid(read) * jnp.tanh(c), c
 
 
 class GRUCell(Cell):
@@ -104,16 +108,13 @@ class GRUCell(Cell):
     >>> y, h = cell.apply(cell.init(jax.random.key(0)), jnp.ones((2, 3)))
     """
 
-    _gates = 3
+    _gates, _parts = 3, 1
 
-    def _state(self, zeros: jax.Array) -> Tree:
-        return zeros
-
-    def _step(self, gates: jax.Array, state: Tree) -> tuple[jax.Array, Tree]:
-        given, held = jnp.split(gates, 3, -1), jnp.split(self.hidden(state), 3, -1)
-        reset, keep = jax.nn.sigmoid(given[0] + held[0]), jax.nn.sigmoid(given[1] + held[1])
-        h = keep * state + (1 - keep) * jnp.tanh(given[2] + reset * held[2])
-        return h, h
+    @staticmethod
+    def _update(given: jax.Array, held: jax.Array, state: Arrays) -> Arrays:
+        x, h = jnp.split(given, 3, -1), jnp.split(held, 3, -1)
+        reset, keep = jax.nn.sigmoid(x[0] + h[0]), jax.nn.sigmoid(x[1] + h[1])
+        return [keep * state[0] + (1 - keep) * jnp.tanh(x[2] + reset * h[2])]
 
 
 class Recurrent(Module):
@@ -147,10 +148,11 @@ class Recurrent(Module):
         Past its length, a sequence's outputs are zero and its state stays as it was. With both
         directions, the outputs are concatenated and the state is a pair, `(forward, backward)`.
         """
-        x, real = floating(x), None
+        x = floating(x)
         if x.ndim != 3 or x.shape[1] == 0:
             raise ShapeError(f"expected an input of shape (batch, time, features); got {x.shape}")
         x = x.swapaxes(0, 1)
+        real = jnp.ones((*x.shape[:2], 1), bool)
         if lengths is not None:
             lengths = jnp.asarray(lengths)
             if lengths.shape != x.shape[1:2] or not jnp.issubdtype(lengths.dtype, jnp.integer):
@@ -160,12 +162,13 @@ class Recurrent(Module):
             x = nan_unless(valid, jnp.where(real, x, 0))
         if self.backward is None:
             outputs, state = self.forward.scan(x, state, real, False)
-            return outputs.swapaxes(0, 1), state
+            return jnp.where(real, outputs, 0).swapaxes(0, 1), state
         if state is not None and not (isinstance(state, tuple) and len(state) == 2):
             raise ShapeError("with both directions, the state is a pair: (forward, backward)")
         ahead, first = self.forward.scan(x, state and state[0], real, False)
         back, second = self.backward.scan(x, state and state[1], real, True)
-        return jnp.concatenate([ahead, back], -1).swapaxes(0, 1), (first, second)
+        outputs = jnp.where(real, jnp.concatenate([ahead, back], -1), 0)
+        return outputs.swapaxes(0, 1), (first, second)
 
 
 class LSTM(Recurrent):

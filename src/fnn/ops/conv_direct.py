@@ -4,63 +4,104 @@ Each takes `x` of shape `(batch, *size, in)` and `w` of shape `(*window, in // g
 """
 
 import functools
+import math
 import operator
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
 
-from fnn.ops.windows import Windows
+from fnn.ops.backward import Arrays, Passes
+from fnn.ops.sums import sum_to_channels
+from fnn.ops.windows import Pairs, Windows
 
 
-def plain(
-    x: jax.Array, w: jax.Array, windows: Windows, layouts: tuple[str, ...] = ("N*C", "*IO", "N*C")
-) -> jax.Array:
+def plain(x: jax.Array, w: jax.Array, windows: Windows) -> jax.Array:
     """XLA's own convolution: the form for accelerators, and the one that the others must equal."""
-    lhs, rhs, out = (layout.replace("*", "0123456789"[: windows.rank]) for layout in layouts)
-    return lax.conv_general_dilated(
-        x,
-        w,
-        windows.stride,
-        windows.padding,
-        rhs_dilation=windows.dilation,
-        dimension_numbers=(lhs, rhs, out),
-        feature_group_count=x.shape[lhs.index("C")] // w.shape[rhs.index("I")],
-    )
+    return _convolve(x, w, windows.stride, windows.padding, None, windows.dilation)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def canonical(x: jax.Array, w: jax.Array, windows: Windows) -> jax.Array:
     """XLA's convolution, with gradients that stay fast inside a loop.
 
     The CPU backend has a fast kernel for channels-last convolutions only, and does not rearrange
-    others inside a loop. The tangents are laid out so that their transposes are channels-last.
+    others inside a loop. So both gradients are spelt out in that layout.
     """
-    return plain(x, w, windows)
+    if x.shape[-1] != w.shape[-2]:
+        groups = x.shape[-1] // w.shape[-2]
+        parts = zip(jnp.split(x, groups, -1), jnp.split(w, groups, -1), strict=True)
+        return jnp.concatenate([canonical(*part, windows) for part in parts], -1)
+    ones = (1,) * windows.rank
+
+    def forward(x: jax.Array, w: jax.Array) -> Arrays:
+        return [_upright(x, w, windows.stride, windows.padding, ones, windows.dilation)]
+
+    def backward(_: Arrays, inputs: Arrays, cotangents: Arrays) -> Arrays:
+        (x, w), dy = inputs, _stored(cotangents[0])
+        flipped = _moved(jnp.flip(w, range(windows.rank)), (0, 2, 1), (-1, *w.shape[-2:]))
+        dx = _upright(
+            dy,
+            flipped.reshape(*windows.window, *flipped.shape[1:]),
+            ones,
+            windows.reversed,
+            windows.stride,
+            windows.dilation,
+        )
+        n, channels, out = x.shape[0], x.shape[-1], dy.shape[-1]
+        pixels = _moved(x, (2, 1, 0), (n, math.prod(windows.size), channels)).reshape(
+            channels, *windows.size, n
+        )
+        kernel = _moved(dy, (1, 0, 2), (n, math.prod(windows.output), out)).reshape(
+            *windows.output, n, out
+        )
+        dw = _upright(pixels, kernel, windows.dilation, windows.edges, ones, windows.stride)
+        return dx, _moved(dw, (1, 0, 2), (channels, windows.cells, out)).reshape(w.shape)
+
+    def saving(x: jax.Array, w: jax.Array) -> tuple[Arrays, Arrays]:
+        return forward(x := _stored(x), w), [x, w]
+
+    return Passes(forward, saving, backward)(x, w)[0]
 
 
-@functools.partial(canonical.defjvp, symbolic_zeros=True)
-def _canonical_jvp(
-    windows: Windows, primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
-) -> tuple[jax.Array, jax.Array]:
-    (x, w), (dx, dw) = primals, tangents
-    # Without barriers, XLA folds each transpose back into the convolution.
-    hold: Callable[[jax.Array], jax.Array] = lax.optimization_barrier
-    terms = []
-    if not isinstance(dx, SymbolicZero):
-        terms.append(plain(dx, hold(w.swapaxes(-1, -2)), windows, ("N*C", "*OI", "N*C")))
-    if not isinstance(dw, SymbolicZero):
-        operands = hold(x.swapaxes(0, -1)), hold(jnp.moveaxis(dw, -2, 0))
-        terms.append(jnp.moveaxis(hold(plain(*operands, windows, ("C*N", "I*O", "*NC"))), -2, 0))
-    return canonical(x, w, windows), functools.reduce(operator.add, terms)
+def _moved(x: jax.Array, order: tuple[int, ...], shape: tuple[int, ...]) -> jax.Array:
+    """A transpose in three axes, which XLA cannot fold back into a convolution's layout."""
+    return x.reshape(shape).transpose(order)
+
+
+def _upright(
+    x: jax.Array,
+    w: jax.Array,
+    stride: Sequence[int],
+    padding: Pairs,
+    x_dilation: Sequence[int],
+    w_dilation: Sequence[int],
+) -> jax.Array:
+    """XLA would swap a kernel with a smaller input and lose the fast layout, so pad that first."""
+    if math.prod(w.shape[:-2]) <= math.prod(x.shape[1:-1]):
+        return _convolve(x, w, stride, padding, x_dilation, w_dilation)
+    edges = [(*pair, d - 1) for pair, d in zip(padding, x_dilation, strict=True)]
+    x = _stored(lax.pad(x, x.dtype.type(0), [(0, 0, 0), *edges, (0, 0, 0)]))
+    return _convolve(x, w, stride, ((0, 0),) * len(edges), None, w_dilation)
+
+
+def _convolve(
+    x: jax.Array,
+    w: jax.Array,
+    stride: Sequence[int],
+    padding: Pairs,
+    x_dilation: Sequence[int] | None,
+    w_dilation: Sequence[int],
+) -> jax.Array:
+    axes = "0123456789"[: w.ndim - 2]
+    layouts, groups = (f"N{axes}C", f"{axes}IO", f"N{axes}C"), x.shape[-1] // w.shape[-2]
+    return lax.conv_general_dilated(x, w, stride, padding, x_dilation, w_dilation, layouts, groups)
 
 
 def unfolded(x: jax.Array, w: jax.Array, windows: Windows) -> jax.Array:
     """Gather each window into a row, then take one matrix product for each group."""
     groups, out = x.shape[-1] // w.shape[-2], w.shape[-1]
-    shifts = list(windows.shifts(windows.pad(x)))
+    shifts = list(windows.shifts(_stored(windows.pad(x))))
     if groups == 1:
         rows = jnp.concatenate(shifts, -1)
         y = rows.reshape(-1, rows.shape[-1]) @ w.reshape(-1, out)
@@ -72,6 +113,27 @@ def unfolded(x: jax.Array, w: jax.Array, windows: Windows) -> jax.Array:
 
 def depthwise(x: jax.Array, w: jax.Array, windows: Windows) -> jax.Array:
     """With one input channel in each group, the convolution is a sum of shifted products."""
+
+    def shifted(x: jax.Array, w: jax.Array, windows: Windows = windows) -> Arrays:
+        taps = zip(
+            windows.shifts(_stored(windows.pad(x))), w.reshape(windows.cells, -1), strict=True
+        )
+        return [functools.reduce(operator.add, (shift * tap for shift, tap in taps))]
+
+    def backward(inputs: Arrays, _: Arrays, cotangents: Arrays) -> Arrays:
+        (x, w), (dy,) = inputs, cotangents
+        spread, back = windows.transposed(dy)
+        dy = _stored(dy)
+        dw = [sum_to_channels(operator.mul, s, dy) for s in windows.shifts(_stored(windows.pad(x)))]
+        return *shifted(spread, jnp.flip(w, range(windows.rank)), back), jnp.stack(dw).reshape(
+            w.shape
+        )
+
     x = jnp.repeat(x, w.shape[-1] // x.shape[-1], -1)
-    taps = zip(windows.shifts(windows.pad(x)), w.reshape(windows.cells, -1), strict=True)
-    return functools.reduce(operator.add, (shift * tap for shift, tap in taps))
+    return Passes(shifted, lambda x, w: (shifted(x, w), []), backward)(x, w)[0]
+
+
+def _stored(x: jax.Array) -> jax.Array:
+    """Keep XLA from computing `x` anew inside each of its many uses."""
+    held: jax.Array = lax.optimization_barrier(x)
+    return held

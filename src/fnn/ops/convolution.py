@@ -21,7 +21,7 @@ Lowering: TypeAlias = Callable[[jax.Array, jax.Array, Windows], jax.Array]
 # An exported program has a symbolic batch size, which cannot be compared.
 _NOMINAL_BATCH = 32
 # The most elements that a lowering may hold in one temporary array.
-_MAX_TEMPORARY = 2**25
+_MAX_TEMPORARY = 2**23
 
 
 def conv(
@@ -107,7 +107,9 @@ def choose(
     if inputs != channels:
         if inputs == 1 and windows.cells <= 64:
             return conv_direct.depthwise
-        return conv_direct.unfolded if can_unfold else conv_direct.canonical
+        return (
+            conv_direct.unfolded if can_unfold and channels > 8 * inputs else conv_direct.canonical
+        )
 
     # A transform would let rounding noise from later positions into a causal convolution.
     causal = any(before > after for before, after in windows.padding)
@@ -120,12 +122,14 @@ def choose(
         spectral = terms * (transforms + (batch + windows.cells + 100) * channels * out)
         direct = batch * (pixels[0] + 2 * pixels[1]) / 3 * windows.cells * channels * out
         fits = terms * max(batch * channels, batch * out, channels * out) <= _MAX_TEMPORARY
-        if fits and spectral < 1.1 * direct:
+        if fits and windows.cells > 9 and spectral < 1.1 * direct:
             return conv_transformed.spectral
         if channels == 1 and can_unfold and windows.padded[1] <= 6 * windows.window[1]:
             return conv_transformed.banded
 
-    if windows.cells == 1 or (can_unfold and (channels <= 4 or positions <= 1024)):
+    # Unfolding pays where its rows are short, or where many outputs share them.
+    pays = windows.cells * channels <= 75 or out >= max(128, 2 * channels)
+    if windows.cells == 1 or (can_unfold and pays):
         return conv_direct.unfolded
     return conv_direct.canonical
 

@@ -94,6 +94,19 @@ class Windows:
         axes = zip(self.padded, self.span, self.stride, strict=True)
         return tuple((n - k) // s + 1 for n, k, s in axes)
 
+    @property
+    def edges(self) -> Pairs:
+        """The padding that the windows reach. It is negative where they leave cells over."""
+        axes = zip(self.size, self.padding, self.output, self.stride, self.span, strict=True)
+        return tuple((lo, (m - 1) * s + k - n - lo) for n, (lo, _), m, s, k in axes)
+
+    @property
+    def reversed(self) -> Pairs:
+        """The padding of the output in the convolution that gives the input's gradient."""
+        return tuple(
+            (k - 1 - lo, k - 1 - hi) for k, (lo, hi) in zip(self.span, self.edges, strict=True)
+        )
+
     def check_fit(self, shape: tuple[int, ...]) -> None:
         if min(self.output) < 1 or min(self.size) < 1:
             raise ShapeError(
@@ -103,11 +116,16 @@ class Windows:
 
     def pad(self, x: jax.Array, value: Any = 0) -> jax.Array:
         """Pad `(batch, *size, channels)`, and cut off the cells that no window reaches."""
-        axes = zip(self.size, self.padding, self.output, self.stride, self.span, strict=True)
-        edges = [(lo, (m - 1) * s + k - n - lo, 0) for n, (lo, _), m, s, k in axes]
+        edges = [(*pair, 0) for pair in self.edges]
         if not any(map(any, edges)):
             return x
         return lax.pad(x, x.dtype.type(value), [(0, 0, 0), *edges, (0, 0, 0)])
+
+    def transposed(self, dy: jax.Array) -> tuple[jax.Array, "Windows"]:
+        """`dy`, spread and padded, and the windows over it in which each input cell was used."""
+        edges = [(*pair, s - 1) for pair, s in zip(self.reversed, self.stride, strict=True)]
+        spread = lax.pad(dy, dy.dtype.type(0), [(0, 0, 0), *edges, (0, 0, 0)])
+        return spread, Windows.over(spread.shape, self.window, 1, 0, self.dilation)
 
     def shifts(self, padded: jax.Array) -> Iterator[jax.Array]:
         """For each cell of the window in row-major order, its value in every window."""
