@@ -7,6 +7,7 @@ from benchmarks.workloads import RESNET_BLOCKS
 
 VERSION = torch.__version__
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+torch.set_flush_denormal(True)  # as XLA does; without it, a long run slows down
 torch.backends.cudnn.benchmark = True
 torch.set_float32_matmul_precision("high" if DEVICE == "cuda" else "highest")  # as JAX has it
 

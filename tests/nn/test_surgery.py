@@ -150,3 +150,10 @@ def test_a_summary_computes_nothing_and_escapes_names():
     assert "&lt;b&gt;" in summary._repr_html_()
     assert "<b>" not in summary._repr_html_()
     assert "\x1b" not in str(summary)
+
+
+def test_lora_reaches_the_weights_inside_a_recurrent_scan():
+    base, x = nn.LSTM(2, 3), normal(2, 4, 2)
+    model, params = fnn.add_lora(base, base.init(KEY), "**", KEY, rank=1)
+    params = jax.tree.map(lambda p: p + 0.1, params)
+    assert_close(model.apply(params, x), base.apply(fnn.merge_lora(model, params)[1], x))

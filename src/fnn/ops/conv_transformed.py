@@ -16,18 +16,26 @@ from fnn.ops.windows import Windows
 
 
 def banded(x: jax.Array, w: jax.Array, windows: Windows) -> jax.Array:
-    """Spread the kernel into a banded matrix along the width: for narrow maps of few channels."""
+    """Compute a tile of neighbours in a row at once, with a banded matrix: for few channels."""
     x = windows.pad(x)
-    (n, height, width, _), (rows, columns), out = x.shape, windows.output, w.shape[-1]
+    (n, height, _, channels), (rows, columns), out = x.shape, windows.output, w.shape[-1]
     (down, across), (row_gap, column_gap) = windows.stride, windows.dilation
-    reads = across * np.arange(columns)[:, None] + column_gap * np.arange(windows.window[1])
+    tile = tile_width(windows)
+    reads = across * np.arange(tile)[:, None] + column_gap * np.arange(windows.window[1])
+    width = int(reads.max()) + 1
     band = (np.arange(width)[:, None, None] == reads).astype(x.dtype)
-    matrix = jnp.einsum("wvj,ijco->iwcvo", band, w).reshape(-1, columns * out)
-    lines = x.reshape(n, height, width * x.shape[-1])
+    matrix = jnp.einsum("wvj,ijco->iwcvo", band, w).reshape(-1, tile * out)
+    pieces = [x[:, :, j : j + width] for j in range(0, columns * across, tile * across)]
+    lines = jnp.stack(pieces, 2).reshape(n, height, len(pieces), width * channels)
     starts = range(0, windows.span[0], row_gap)
     stacked = [jax.lax.slice_in_dim(lines, i, i + (rows - 1) * down + 1, down, 1) for i in starts]
-    y = jnp.concatenate(stacked, -1).reshape(n * rows, len(matrix)) @ matrix
+    y = jnp.concatenate(stacked, -1).reshape(n * rows * len(pieces), len(matrix)) @ matrix
     return y.reshape(n, rows, columns, out)
+
+
+def tile_width(windows: Windows) -> int:
+    """Wider tiles multiply more zeros, and narrower ones copy more. On LeNet, 8 beat 4 and 12."""
+    return max(size for size in range(1, 9) if windows.output[1] % size == 0)
 
 
 def spectral(x: jax.Array, w: jax.Array, windows: Windows) -> jax.Array:

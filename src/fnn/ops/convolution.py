@@ -124,7 +124,8 @@ def choose(
         fits = terms * max(batch * channels, batch * out, channels * out) <= _MAX_TEMPORARY
         if fits and windows.cells > 9 and spectral < 1.1 * direct:
             return conv_transformed.spectral
-        if channels == 1 and can_unfold and windows.padded[1] <= 6 * windows.window[1]:
+        tiles = windows.output[1] // conv_transformed.tile_width(windows)
+        if channels == 1 and out <= 32 and tiles <= 4 and can_unfold:
             return conv_transformed.banded
 
     # Unfolding pays where its rows are short, or where many outputs share them.

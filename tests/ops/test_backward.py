@@ -1,0 +1,73 @@
+"""The hand-written backward passes against JAX's own derivatives of the plain forms."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import Mesh, PartitionSpec
+
+import fnn
+from fnn.ops import recurrence, standardizing
+from tests.support import assert_close, normal
+
+
+def derivatives(fn, *inputs):
+    def loss(*inputs):
+        return sum(jnp.sin(y + i).sum() for i, y in enumerate(fn(*inputs)))
+
+    def everything(first, *rest):
+        grad, pair = jax.grad(loss, range(len(inputs))), jnp.stack([first, -first / 2])
+        return (
+            grad(first, *rest),
+            jax.jvp(loss, (first, *rest), (first, *rest)),
+            jax.hessian(loss)(first, *rest),
+            jax.grad(lambda x: (grad(x, *rest)[1] ** 2).sum())(first),
+            jax.vmap(lambda x: grad(x, *rest))(pair),
+            jax.grad(lambda xs: jax.vmap(lambda x: loss(x, *rest))(xs).sum())(pair),
+        )
+
+    with jax.enable_x64():
+        return jax.jit(everything)(*map(np.float64, inputs))
+
+
+@pytest.mark.parametrize("shape", [(5, 2), (2, 6, 2), (2, 11, 1, 2)])
+def test_batch_norm(shape):
+    inputs = normal(*shape), normal(2), normal(2, seed=1)
+    tuned, plain = (
+        functools.partial(f, eps=1e-3) for f in (standardizing.batch_norm, standardizing.plain)
+    )
+    assert_close(derivatives(tuned, *inputs), derivatives(plain, *inputs), 1e-9)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_recurrence(reverse):
+    update, real = fnn.nn.GRUCell._update, np.arange(4)[:, None, None] < np.array([[4], [2]])
+
+    def tuned(weight, bias, gates, h):
+        return recurrence.hoisted(update, weight, bias, gates, real, [h], reverse)
+
+    def plain(weight, bias, gates, h):
+        last, (ys, *_) = recurrence.plain(
+            update, lambda h: h @ weight + bias, gates, real, [h], reverse
+        )
+        return [ys, *last]
+
+    inputs = normal(2, 6), normal(6), normal(4, 2, 6), normal(2, 2)
+    assert_close(derivatives(tuned, *inputs), derivatives(plain, *inputs), 1e-9)
+
+
+def test_a_tuned_convolution_has_its_gradient_under_shard_map():
+    def loss(w, x):
+        return jnp.sin(fnn.ops.conv(x, w)).sum()
+
+    def summed(w, x):
+        return jax.lax.psum(loss(w, x), "devices")
+
+    mesh, whole = Mesh(jax.devices()[:1], "devices"), PartitionSpec()
+    mapped = jax.shard_map(
+        summed, mesh=mesh, in_specs=(whole, PartitionSpec("devices")), out_specs=whole
+    )
+    w, x = normal(3, 3, 16, 4) / 9, normal(2, 5, 5, 16)
+    assert_close(jax.jit(jax.grad(mapped))(w, x), jax.jit(jax.grad(loss))(w, x))
