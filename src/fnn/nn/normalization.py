@@ -177,6 +177,7 @@ class BatchNorm(Norm):
             jnp.full(self.features, default, x.dtype) if given is None else given.astype(x.dtype)
             for given, default in ((self.weight, 1), (self.bias, 0))
         )
+        y: jax.Array
         y, mean, var = batch_norm(x, weight, bias, self.eps)
         unbiased = var * (jnp.asarray(count, x.dtype) / jnp.asarray(count - 1, x.dtype))
         self.mean.set(self.mean.value + self.momentum * (mean - self.mean.value))

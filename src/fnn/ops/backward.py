@@ -38,7 +38,7 @@ class Passes:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _apply(passes: Passes, *inputs: jax.Array) -> list[jax.Array]:
+def _apply(passes: Passes, *inputs: jax.Array) -> Arrays:
     return list(passes.forward(*inputs)[0])
 
 

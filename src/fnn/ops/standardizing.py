@@ -1,7 +1,7 @@
 """The core of the normalization layers."""
 
-import functools
 import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -20,10 +20,12 @@ def standardize(
     return (x - mean) * lax.rsqrt(var + eps), mean.squeeze(axes), var.squeeze(axes)
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@partial(jax.jit, static_argnums=3)
 def batch_norm(x: jax.Array, weight: jax.Array, bias: jax.Array, eps: float) -> Arrays:
     """Each channel of `x` normalized, scaled and shifted, and its mean and variance."""
-    passes = Passes(*(functools.partial(f, eps=eps) for f in (plain, _forward, _backward)))
+    passes = Passes(
+        partial(plain, eps=eps), partial(_forward, eps=eps), partial(_backward, eps=eps)
+    )
     outputs: Arrays = lax.platform_dependent(x, weight, bias, cpu=passes, default=passes.plain)
     return outputs
 
