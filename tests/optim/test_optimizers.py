@@ -55,9 +55,12 @@ def test_optimizers_match_tensorflow(name, case):
 
 
 @cases("paddle_adam")
-def test_adam_v1_matches_fluid(name, case):
+@pytest.mark.parametrize(
+    "adam", [optim.adam_v1, optax.inject_hyperparams(optim.adam_v1)], ids=["plain", "injected"]
+)
+def test_adam_v1_matches_fluid(name, case, adam):
     ref, options = arrays("paddle_adam", name), {"b1": case["beta1"], "b2": case["beta2"]}
-    optimizer = optim.adam_v1(case["learning_rate"], eps=case["epsilon"], **options)
+    optimizer = adam(case["learning_rate"], eps=case["epsilon"], **options)
     assert_close(descend(optimizer, ref["p0"], ref["grads"])[0], ref["params"], 1e-4)
 
 
@@ -113,6 +116,13 @@ def test_frozen_parameters_keep_every_bit_and_get_no_slots():
     assert_identical(after.params["out"]["bias"], params["out"]["bias"])
     assert (after.params["out"]["weight"] != params["out"]["weight"]).all()
     assert [leaf.shape for leaf in jax.tree.leaves(after.opt_state[0].mu)] == [(8,), (8, 3)]
+
+
+def test_a_decay_selector_may_name_frozen_parameters():
+    optimizer = optim.freeze(optax.adamw(1.0, weight_decay=0.25, mask=optim.mask("!a")), "a")
+    params = {"a": jnp.ones(()), "b": jnp.ones(())}
+    updates, _ = optimizer.update({"a": 0.0, "b": 0.0}, optimizer.init(params), params)
+    assert updates == {"a": 0, "b": -0.25}
 
 
 def test_weight_decay_follows_a_selector():

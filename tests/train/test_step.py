@@ -166,12 +166,14 @@ def test_clipping_comes_from_optax():
     assert sum(moved) ** 0.5 == pytest.approx(0.01, rel=1e-3)
 
 
-@pytest.mark.parametrize("frozen", [False, True])
-def test_lbfgs_finds_the_least_squares_solution(frozen):
+@pytest.mark.parametrize(("frozen", "wrt"), [(False, None), (True, None), (False, "weight")])
+def test_lbfgs_finds_the_least_squares_solution(frozen, wrt):
     x, y = normal(30, 3), normal(30)
     optimizer = fnn.optim.freeze(optax.lbfgs(), "bias") if frozen else optax.lbfgs()
-    state, _ = fnn.fit(nn.Linear(3, 1), REGRESSION, optimizer, [(x, y)], epochs=15, progress=False)
-    solution = np.linalg.lstsq(np.c_[x, np.full(30, not frozen)], y)[0]
+    state, _ = fnn.fit(
+        nn.Linear(3, 1), REGRESSION, optimizer, [(x, y)], epochs=15, wrt=wrt, progress=False
+    )
+    solution = np.linalg.lstsq(np.c_[x, np.full(30, not (frozen or wrt))], y)[0]
     assert_close(np.r_[state.params["weight"][:, 0], state.params["bias"]], solution, 1e-3)
 
 
@@ -195,6 +197,7 @@ def test_a_loss_from_elsewhere_does_not_broadcast_a_column():
     ("objective", "message"),
     [
         (lambda m, b: m(b[0]).mean(), "returns a dict"),
+        (fnn.losses.cross_entropy, r"fnn.supervised\(loss\)"),
         (lambda m, b: {"los": b[1]}, r"got the keys \['los'\]"),
         (lambda m, b: {"loss": b[0], "step": b[1]}, "history has its own 'step'"),
         (lambda m, b: {"loss": fnn.Weighted(b[0], jnp.ones(4))}, "leading axes"),

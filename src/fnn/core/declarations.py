@@ -11,11 +11,12 @@ from jax.typing import ArrayLike, DTypeLike
 from fnn.core.binding import Binding
 from fnn.core.errors import ArgumentError, EffectError, ShapeError, check_int
 from fnn.core.keys import fold
+from fnn.core.paths import describe
 
 Initializer: TypeAlias = Callable[[jax.Array, tuple[int, ...], Any], jax.Array]
 
 
-@dataclasses.dataclass(frozen=True, init=False)
+@dataclasses.dataclass(frozen=True, init=False, repr=False)
 class Declaration:
     shape: tuple[int, ...]
     init: Initializer
@@ -32,6 +33,9 @@ class Declaration:
             )
         shape = tuple(check_int("each size in shape", size, 0) for size in shape)
         vars(self).update(shape=shape, init=init, dtype=jnp.dtype(dtype))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({describe(self)})"
 
     def create(self, key: jax.Array, path: str) -> jax.Array:
         if jax.dtypes.canonicalize_dtype(self.dtype) != self.dtype:

@@ -111,6 +111,7 @@ def select(tree: Tree, selector: Selector) -> Tree:
     >>> fnn.select(params, ["**/bias", "!head"])
     {'body': {'bias': True, 'weight': False}, 'head': {'bias': False}}
     """
-    paths = flatten(tree)
+    # A frozen parameter is None inside its optimizer, and a selector may still name it.
+    paths = flatten(jax.tree.map(lambda _: 0, tree, is_leaf=lambda node: node is None))
     chosen = set(choose(paths, selector))
     return refill(tree, {path: path in chosen for path in paths})

@@ -37,36 +37,30 @@ def canonical(x: jax.Array, w: jax.Array, windows: Windows) -> jax.Array:
     def forward(x: jax.Array, w: jax.Array) -> Arrays:
         return [_upright(x, w, windows.stride, windows.padding, ones, windows.dilation)]
 
-    def backward(_: Arrays, inputs: Arrays, cotangents: Arrays) -> Arrays:
-        (x, w), dy = inputs, _stored(cotangents[0])
-        flipped = _moved(jnp.flip(w, range(windows.rank)), (0, 2, 1), (-1, *w.shape[-2:]))
-        dx = _upright(
-            dy,
-            flipped.reshape(*windows.window, *flipped.shape[1:]),
-            ones,
-            windows.reversed,
-            windows.stride,
-            windows.dilation,
-        )
-        n, channels, out = x.shape[0], x.shape[-1], dy.shape[-1]
-        pixels = _moved(x, (2, 1, 0), (n, math.prod(windows.size), channels)).reshape(
-            channels, *windows.size, n
-        )
-        kernel = _moved(dy, (1, 0, 2), (n, math.prod(windows.output), out)).reshape(
-            *windows.output, n, out
-        )
-        dw = _upright(pixels, kernel, windows.dilation, windows.edges, ones, windows.stride)
-        return dx, _moved(dw, (1, 0, 2), (channels, windows.cells, out)).reshape(w.shape)
-
     def saving(x: jax.Array, w: jax.Array) -> tuple[Arrays, Arrays]:
         return forward(x := _stored(x), w), [x, w]
+
+    def backward(_: Arrays, saved: Arrays, cotangents: Arrays) -> Arrays:
+        (x, w), dy = saved, _stored(cotangents[0])
+        flipped = jnp.flip(w, range(windows.rank)).reshape(windows.cells, *w.shape[-2:])
+        flipped = flipped.swapaxes(1, 2).reshape(*windows.window, w.shape[-1], w.shape[-2])
+        dx = _upright(dy, flipped, ones, windows.reversed, windows.stride, windows.dilation)
+        # For the weight's gradient, the batch and the input channels trade places.
+        pixels = _flat(x).swapaxes(0, 2).reshape(x.shape[-1], *windows.size, x.shape[0])
+        dw = _upright(pixels, _inward(dy), windows.dilation, windows.edges, ones, windows.stride)
+        return dx, _inward(dw)
 
     return Passes(forward, saving, backward)(x, w)[0]
 
 
-def _moved(x: jax.Array, order: tuple[int, ...], shape: tuple[int, ...]) -> jax.Array:
-    """A transpose in three axes, which XLA cannot fold back into a convolution's layout."""
-    return x.reshape(shape).transpose(order)
+def _flat(x: jax.Array) -> jax.Array:
+    """`x` with one spatial axis, whose transpose XLA cannot fold into a convolution's layout."""
+    return lax.collapse(x, 1, x.ndim - 1)
+
+
+def _inward(x: jax.Array) -> jax.Array:
+    """From `(first, *spatial, last)` to `(*spatial, first, last)`."""
+    return _flat(x).swapaxes(0, 1).reshape(*x.shape[1:-1], x.shape[0], x.shape[-1])
 
 
 def _upright(
@@ -115,19 +109,17 @@ def depthwise(x: jax.Array, w: jax.Array, windows: Windows) -> jax.Array:
     """With one input channel in each group, the convolution is a sum of shifted products."""
 
     def shifted(x: jax.Array, w: jax.Array, windows: Windows = windows) -> Arrays:
-        taps = zip(
-            windows.shifts(_stored(windows.pad(x))), w.reshape(windows.cells, -1), strict=True
-        )
-        return [functools.reduce(operator.add, (shift * tap for shift, tap in taps))]
+        shifts = windows.shifts(_stored(windows.pad(x)))
+        products = map(operator.mul, shifts, w.reshape(windows.cells, -1))
+        return [functools.reduce(operator.add, products)]
 
     def backward(inputs: Arrays, _: Arrays, cotangents: Arrays) -> Arrays:
         (x, w), (dy,) = inputs, cotangents
         spread, back = windows.transposed(dy)
-        dy = _stored(dy)
-        dw = [sum_to_channels(operator.mul, s, dy) for s in windows.shifts(_stored(windows.pad(x)))]
-        return *shifted(spread, jnp.flip(w, range(windows.rank)), back), jnp.stack(dw).reshape(
-            w.shape
-        )
+        (dx,) = shifted(spread, jnp.flip(w, range(windows.rank)), back)
+        dy, shifts = _stored(dy), windows.shifts(_stored(windows.pad(x)))
+        dw = jnp.stack([sum_to_channels(operator.mul, shift, dy) for shift in shifts])
+        return dx, dw.reshape(w.shape)
 
     x = jnp.repeat(x, w.shape[-1] // x.shape[-1], -1)
     return Passes(shifted, lambda x, w: (shifted(x, w), []), backward)(x, w)[0]

@@ -1,7 +1,5 @@
 """Adam as TensorFlow 1 and Paddle's fluid compute it."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 import optax
@@ -25,12 +23,13 @@ def adam_v1(
 
     >>> optimizer = fnn.optim.adam_v1(1e-3)
     """
-    if 1 in (check_real("b1", b1, 0, 1), check_real("b2", b2, 0, 1)):
-        raise ArgumentError("b1 and b2 must be below 1")
-    check_real("eps", eps, 0)
+    for name, value in {"b1": b1, "b2": b2, "eps": eps}.items():
+        # optax.inject_hyperparams passes arrays, which may be traced.
+        if not isinstance(value, jax.Array) and check_real(name, value, 0) >= 1 and name != "eps":
+            raise ArgumentError(f"{name} must be below 1; got {value}")
 
     def update(grads: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
-        correction: jax.Array = -jnp.expm1((state.count + 1) * (math.log(b2) if b2 else -math.inf))
+        correction = 1 - b2 ** (state.count + 1)
         adam = optax.scale_by_adam(b1, b2, eps / jnp.sqrt(correction), mu_dtype=mu_dtype)
         updates, state = adam.update(grads, state)
         return updates, state

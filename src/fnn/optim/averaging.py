@@ -81,7 +81,7 @@ def ema(
 
 def averaged(opt_state: Tree) -> Tree:
     """The averaged parameters in an `ema` optimizer's state, also one loaded as plain dicts."""
-    found = find(opt_state, _is_ema)
+    found = find(opt_state, is_ema)
     if len(found) != 1:
         raise ArgumentError(
             f"this state holds {len(found)} moving averages, not one. Train with "
@@ -91,7 +91,7 @@ def averaged(opt_state: Tree) -> Tree:
     return jax.tree.map(lambda leaf: leaf / state.debias, state.moving_average)
 
 
-def _is_ema(node: Any) -> bool:
+def is_ema(node: Any) -> bool:
     return isinstance(node, EmaState) or (
         isinstance(node, Mapping) and {*node} == {*EmaState._fields}
     )

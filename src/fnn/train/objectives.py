@@ -55,6 +55,8 @@ def batch_size(batch: Tree) -> Any:
 
 def measure(model: Any, objective: Objective, batch: Tree) -> Totals:
     """Run `objective` on a bound model, and total each of its entries."""
+    if str(getattr(objective, "__module__", "")).startswith(("fnn.losses", "optax.losses")):
+        raise ArgumentError("a loss is not an objective; pass fnn.supervised(loss)")
     entries, size = objective(model, batch), batch_size(batch)
     if not isinstance(entries, Mapping) or "loss" not in entries:
         got = f"the keys {[*entries]}" if isinstance(entries, Mapping) else type(entries).__name__

@@ -13,6 +13,8 @@ from fnn.core.dtypes import widened
 from fnn.core.errors import ShapeError, check_choice, check_int
 from fnn.core.module import Module, call
 from fnn.core.paths import Selector, Tree, choose, flatten, refill
+from fnn.optim.averaging import is_ema
+from fnn.optim.search import find
 from fnn.train import scaling
 from fnn.train.objectives import Objective, Totals, batch_size, mean, measure
 from fnn.train.state import TrainState
@@ -103,7 +105,8 @@ def apply_gradients(
     if untrained:
         zeros = jax.tree.map(jnp.zeros_like, state.params)
         grads = jax.tree.map(lambda zero, grad: zero if grad is None else grad, zeros, grads)
-        extra["untrained"] = frozenset(untrained)
+        if find(state.opt_state, is_ema):  # which must not count the updates that are dropped here
+            extra["untrained"] = frozenset(untrained)
     update = optax.with_extra_args_support(optimizer).update
     updates, opt_state = update(grads, state.opt_state, state.params, **{"grad": grads, **extra})
     return state.replace(
