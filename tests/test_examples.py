@@ -6,6 +6,8 @@ import pytest
 import fnn
 from tests.support import ROOT, python
 
+pytestmark = pytest.mark.scripts
+
 
 def run(name, *arguments, cwd):
     return python(ROOT / f"examples/{name}.py", *arguments, cwd=cwd).stdout

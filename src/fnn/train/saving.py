@@ -37,7 +37,7 @@ class Saver:
         run.state = conform(contents.tree, run.state, None, path)
         run.step = int(run.state.step)
         progress = contents.info.get("run") or self._infer_progress(run)
-        for name in sorted({*self._settings, *progress["data"]}, key=lambda n: n == "fingerprint"):
+        for name in self._settings | progress["data"]:
             if (then := progress["data"].get(name)) != (now := self._settings.get(name)):
                 raise ArgumentError(
                     f"cannot resume from {path}: the data's {name} was {then}, and now is {now}. "
