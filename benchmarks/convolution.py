@@ -97,7 +97,8 @@ def candidates(x, w, windows):
         found.append(conv_direct.unfolded)
     if x[-1] == w[2] and windows.cells > 1:
         found += [conv_transformed.banded] * (x[2] * x[3] <= 128)
-        found += [conv_transformed.spectral] * (x[1] <= 16)
+        found += [conv_transformed.spectral] * (x[1] <= 32 and x[3] * w[3] <= 2**14)
+        found += [conv_transformed.winograd] * (w[0] <= 3 and windows.stride[0] == 1)
     return {lowering.__name__: functools.partial(lowering, windows=windows) for lowering in found}
 
 

@@ -41,20 +41,38 @@ def test_batch_norm(shape):
     assert_close(derivatives(tuned, *inputs), derivatives(plain, *inputs), 1e-9)
 
 
-@pytest.mark.parametrize("reverse", [False, True])
-def test_recurrence(reverse):
-    update, real = fnn.nn.GRUCell._update, np.arange(4)[:, None, None] < np.array([[4], [2]])
+@pytest.mark.parametrize("shape", [(3,), (2, 2, 3)])
+def test_layer_norm(shape):
+    def tuned(x, weight, bias):
+        return [standardizing.layer_norm(x, weight, bias, 1e-3)]
 
-    def tuned(weight, bias, gates, h):
-        return recurrence.hoisted(update, weight, bias, gates, real, [h], reverse)
+    def plain(x, weight, bias):
+        centred = x - x.mean(-1, keepdims=True)
+        return [centred / jnp.sqrt(x.var(-1, keepdims=True) + 1e-3) * weight + bias]
 
-    def plain(weight, bias, gates, h):
-        last, (ys, *_) = recurrence.plain(
-            update, lambda h: h @ weight + bias, gates, real, [h], reverse
+    inputs = normal(*shape), normal(3, seed=1), normal(3, seed=2)
+    assert_close(derivatives(tuned, *inputs), derivatives(plain, *inputs), 1e-9)
+
+
+@pytest.mark.parametrize(
+    ("cell", "reverse", "batch"),
+    [(fnn.nn.GRUCell, False, 33), (fnn.nn.GRUCell, True, 2), (fnn.nn.LSTMCell, True, 2)],
+)
+def test_recurrence(cell, reverse, batch):
+    real = np.arange(4)[:, None, None] < 4 - np.arange(batch)[:, None] % 3
+
+    def tuned(weight, bias, gates, *state):
+        return recurrence.hoisted(
+            cell._update, cell._summed, weight, bias, gates, real, state, reverse
         )
-        return [ys, *last]
 
-    inputs = normal(2, 6), normal(6), normal(4, 2, 6), normal(2, 2)
+    def plain(weight, bias, gates, *state):
+        return recurrence.plain(
+            cell._update, lambda h: h @ weight + bias, gates, real, state, reverse
+        )
+
+    width, state = 2 * cell._gates, [normal(batch, 2, seed=i) for i in range(cell._parts)]
+    inputs = normal(2, width), normal(width), normal(4, batch, width), *state
     assert_close(derivatives(tuned, *inputs), derivatives(plain, *inputs), 1e-9)
 
 

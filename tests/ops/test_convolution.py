@@ -17,6 +17,7 @@ LOWERINGS = {
     conv_direct.depthwise: lambda rank, groups, inputs: inputs == 1,
     conv_transformed.banded: lambda rank, groups, inputs: rank == 2 and groups == 1,
     conv_transformed.spectral: lambda rank, groups, inputs: rank == 2 and groups == 1,
+    conv_transformed.winograd: lambda rank, groups, inputs: rank == 2 and groups == 1,
 }
 EACH_LOWERING = pytest.mark.parametrize("lowering", LOWERINGS, ids=lambda f: f.__name__)
 
@@ -138,6 +139,7 @@ def test_every_lowering_works_under_every_transform(lowering, force):
     [
         ((64, 28, 28, 1), (5, 5, 1, 20), conv_transformed.banded),
         ((64, 12, 12, 20), (5, 5, 20, 50), conv_transformed.spectral),
+        ((32, 18, 18, 64), (3, 3, 64, 64), conv_transformed.winograd),
     ],
 )
 def test_transforms_are_kept_from_where_exactness_matters(x_shape, w_shape, lowering):

@@ -13,7 +13,7 @@ from fnn.core.errors import ArgumentError, ShapeError, check_int, check_real
 from fnn.core.module import Module
 from fnn.init import Constant
 from fnn.ops.convolution import check_channels
-from fnn.ops.standardizing import batch_norm, standardize
+from fnn.ops.standardizing import batch_norm, layer_norm, standardize
 
 
 class Norm(Module):
@@ -43,6 +43,13 @@ class Norm(Module):
         y = y if self.weight is None else y * self.weight
         return y if self.bias is None else y + self.bias
 
+    def _weight_and_bias(self, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
+        weight, bias = (
+            jnp.full(self.features, default, dtype) if given is None else given.astype(dtype)
+            for given, default in ((self.weight, 1), (self.bias, 0))
+        )
+        return weight, bias
+
     def _normalize(self, x: jax.Array) -> jax.Array:
         raise NotImplementedError
 
@@ -70,7 +77,8 @@ class LayerNorm(Norm):
         super().__init__(features, eps, *inits, dtype)
 
     def _normalize(self, x: jax.Array) -> jax.Array:
-        return self._affine(standardize(x, (x.ndim - 1,), self.eps)[0])
+        y: jax.Array = layer_norm(x, *self._weight_and_bias(x.dtype), self.eps)
+        return y
 
 
 class RMSNorm(Norm):
@@ -173,12 +181,8 @@ class BatchNorm(Norm):
                 f"training needs more than one value for each channel; got shape {x.shape}. "
                 "If this is a last batch of one example, pass drop_last=True to Batches."
             )
-        weight, bias = (
-            jnp.full(self.features, default, x.dtype) if given is None else given.astype(x.dtype)
-            for given, default in ((self.weight, 1), (self.bias, 0))
-        )
         y: jax.Array
-        y, mean, var = batch_norm(x, weight, bias, self.eps)
+        y, mean, var = batch_norm(x, *self._weight_and_bias(x.dtype), self.eps)
         unbiased = var * (jnp.asarray(count, x.dtype) / jnp.asarray(count - 1, x.dtype))
         self.mean.set(self.mean.value + self.momentum * (mean - self.mean.value))
         self.var.set(self.var.value + self.momentum * (unbiased - self.var.value))

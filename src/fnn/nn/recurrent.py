@@ -23,6 +23,7 @@ class Cell(Module):
 
     _gates: ClassVar[int]
     _parts: ClassVar[int]  # of the state
+    _summed: ClassVar[bool]  # whether the update uses only `given + held`
 
     def __init__(
         self,
@@ -62,11 +63,11 @@ class Cell(Module):
                 else hidden.bias.astype(gates.dtype)
             )
             outputs, *last = recurrence.hoisted(
-                self._update, weight, bias, gates, real, start, reverse
+                self._update, self._summed, weight, bias, gates, real, start, reverse
             )
-            return outputs, self._state(last)
-        end, (outputs, _, _) = recurrence.plain(self._update, hidden, gates, real, start, reverse)
-        return outputs, self._state(end)
+        else:
+            outputs, *last = recurrence.plain(self._update, hidden, gates, real, start, reverse)
+        return outputs, self._state(last)
 
     def _start(self, state: Tree, gates: jax.Array) -> Arrays:
         zeros = [jnp.zeros_like(gates[..., : self.features])] * self._parts
@@ -92,7 +93,7 @@ class LSTMCell(Cell):
     >>> y, (h, c) = cell.apply(cell.init(jax.random.key(0)), jnp.ones((2, 3)))
     """
 
-    _gates, _parts = 4, 2
+    _gates, _parts, _summed = 4, 2, True
 
     @staticmethod
     def _update(given: jax.Array, held: jax.Array, state: Arrays) -> Arrays:
@@ -108,7 +109,7 @@ class GRUCell(Cell):
     >>> y, h = cell.apply(cell.init(jax.random.key(0)), jnp.ones((2, 3)))
     """
 
-    _gates, _parts = 3, 1
+    _gates, _parts, _summed = 3, 1, False
 
     @staticmethod
     def _update(given: jax.Array, held: jax.Array, state: Arrays) -> Arrays:

@@ -147,7 +147,9 @@ def blocked(
     if not causal or not isinstance(length, int):
         return plain(q, k, v, allowed, kept, causal)
     size, parts = max(_MIN_BLOCK, -(-length // _MAX_BLOCKS)), []
-    for start in range(0, length, size):
+    # The gradient of a split is one concatenation; that of slices is a padded array for each.
+    qs, ks, vs = (jnp.split(x, [*range(size, length, size)], -2) for x in (q, k, v))
+    for i, start in enumerate(range(0, length, size)):
         rows, columns = slice(start, start + size), slice(start + size)
         first, second = (
             None
@@ -155,9 +157,8 @@ def blocked(
             else jnp.broadcast_to(m, (*m.shape[:-2], length, length))[..., rows, columns]
             for m in (allowed, kept)
         )
-        parts.append(
-            plain(q[..., rows, :], k[..., columns, :], v[..., columns, :], first, second, True)
-        )
+        keys, values = (jnp.concatenate(blocks[: i + 1], -2) for blocks in (ks, vs))
+        parts.append(plain(qs[i], keys, values, first, second, True))
     return jnp.concatenate(parts, -2)
 
 

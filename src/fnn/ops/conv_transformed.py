@@ -1,17 +1,20 @@
 """Two-dimensional convolutions recast as a few large matrix products.
 
-They equal the direct forms up to rounding, but a NaN spreads beyond its windows, and `spectral`
-turns exact zeros and ties into rounding noise.
+They equal the direct forms up to rounding, but a NaN spreads beyond its windows, and the last two
+turn exact zeros and ties into rounding noise.
 """
 
-import functools
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from numpy.typing import NDArray
 
+from fnn.ops import bilinear
 from fnn.ops.windows import Windows
 
 
@@ -28,7 +31,7 @@ def banded(x: jax.Array, w: jax.Array, windows: Windows) -> jax.Array:
     pieces = [x[:, :, j : j + width] for j in range(0, columns * across, tile * across)]
     lines = jnp.stack(pieces, 2).reshape(n, height, len(pieces), width * channels)
     starts = range(0, windows.span[0], row_gap)
-    stacked = [jax.lax.slice_in_dim(lines, i, i + (rows - 1) * down + 1, down, 1) for i in starts]
+    stacked = [lax.slice_in_dim(lines, i, i + (rows - 1) * down + 1, down, 1) for i in starts]
     y = jnp.concatenate(stacked, -1).reshape(n * rows * len(pieces), len(matrix)) @ matrix
     return y.reshape(n, rows, columns, out)
 
@@ -38,45 +41,41 @@ def tile_width(windows: Windows) -> int:
     return max(size for size in range(1, 9) if windows.output[1] % size == 0)
 
 
+def winograd(x: jax.Array, w: jax.Array, windows: Windows) -> jax.Array:
+    """Mix the channels of tiles of 4 by 4 outputs at once: for small kernels."""
+    return _separable(x, w, [bilinear.toom_cook(axis) for axis in windows.axes()])
+
+
 def spectral(x: jax.Array, w: jax.Array, windows: Windows) -> jax.Array:
-    """Mix the channels frequency by frequency, with the DFTs as matrices: for small maps."""
+    """Mix the channels frequency by frequency: for large kernels on small maps."""
+    return _separable(x, w, [bilinear.fourier(axis) for axis in windows.axes()])
+
+
+def _separable(x: jax.Array, w: jax.Array, forms: Sequence[bilinear.Form]) -> jax.Array:
+    """Apply a form along each axis. The batch keeps an axis of its own, so it can stay sharded."""
     n, (channels, out) = x.shape[0], w.shape[-2:]
-    of_input, of_kernel, inverse = (matrix.astype(x.dtype) for matrix in _transforms(windows))
-    pixels = x.reshape(n, of_input.shape[1], channels).swapaxes(0, 1)
-    spectrum = jnp.tensordot(of_input, pixels, 1)
-    response = jnp.tensordot(of_kernel, w.reshape(-1, channels, out), 1)
-    y = jnp.tensordot(inverse, spectrum @ response, 1)
-    return y.swapaxes(0, 1).reshape(n, *windows.output, out)
-
-
-def periods(windows: Windows) -> tuple[int, ...]:
-    """The DFT's length on each axis. It wraps around, so both ends share their zeros."""
-    axes = zip(windows.size, windows.padding, strict=True)
-    return tuple(n + max(pair) for n, pair in axes)
-
-
-@functools.lru_cache(maxsize=32)
-def _transforms(windows: Windows) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
-    """Real matrices A, G and B such that the convolution is `B @ ((A @ x) * (G @ w))`."""
-    period = np.array(periods(windows))
-
-    def grid(shape: Any) -> NDArray[Any]:
-        return np.indices(shape).reshape(windows.rank, -1).T
-
-    # The input is real, so of each pair of conjugate frequencies one is enough.
-    frequencies = grid(period)
-    index, twin = np.arange(len(frequencies)), np.ravel_multi_index(-frequencies.T, period, "wrap")
-    frequencies, paired = frequencies[index <= twin], (index < twin)[index <= twin]
-
-    def waves(positions: NDArray[Any]) -> NDArray[Any]:
-        return np.asarray(np.exp(2j * np.pi * (frequencies / period) @ positions.T))
-
-    x = waves(grid(windows.size) + [before for before, _ in windows.padding]).conj()
-    w = waves(grid(windows.window) * windows.dilation)
-    y = waves(grid(windows.output) * windows.stride) * (1 + paired[:, None]) / period.prod()
-    # Gauss's product takes three real multiplications: c(a + b), a(d - c) and b(c + d).
-    return (
-        np.concatenate([x.real + x.imag, x.real[paired], x.imag[paired]]),
-        np.concatenate([w.real, (w.imag - w.real)[paired], (w.real + w.imag)[paired]]),
-        np.concatenate([y.real - y.imag, -y.imag[paired], -y.real[paired]]).T,
+    (terms, tiles), (more_terms, more_tiles) = ((form.terms, form.tiles) for form in forms)
+    # Fused with a reshape, a transpose is several times slower.
+    pixels = lax.optimization_barrier(lax.collapse(x, 1, 3).swapaxes(0, 1))
+    values = _along([form.of_input for form in forms], pixels)
+    weights = _along([form.of_kernel for form in forms], w).reshape(terms, 1, -1)
+    weights = jnp.broadcast_to(weights, (terms, tiles, weights.shape[-1]))
+    rows = (more_tiles, n) if more_tiles > 1 else (n,)
+    products = jnp.einsum(
+        "p...c,pco->p...o",
+        values.reshape(terms * tiles * more_terms, *rows, channels),
+        weights.reshape(-1, channels, out),
     )
+    y = _along([form.to_output for form in forms], products)
+    size = [len(form.to_output) for form in forms]
+    pixels = lax.optimization_barrier(y.reshape(math.prod(size), n, out))
+    return jnp.reshape(pixels.swapaxes(0, 1), (n, *size, out))
+
+
+def _along(matrices: Sequence[NDArray[Any]], x: jax.Array) -> jax.Array:
+    """Multiply each of the two leading axes of `x` by its matrix."""
+    first, second = (matrix.astype(x.dtype) for matrix in matrices)
+    (rows, height), width = first.shape, second.shape[1]
+    rest = x.size // (height * width)
+    x = (first @ x.reshape(height, width * rest)).reshape(rows, width, rest)
+    return jnp.matmul(jnp.broadcast_to(second, (rows, *second.shape)), x)

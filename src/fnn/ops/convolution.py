@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from fnn.core.dtypes import widened
 from fnn.core.errors import ShapeError, check_choice, check_int
-from fnn.ops import conv_direct, conv_transformed
+from fnn.ops import bilinear, conv_direct, conv_transformed
 from fnn.ops.windows import Padding, Sizes, Windows
 
 Algorithm: TypeAlias = Literal["auto", "direct"]
@@ -22,6 +22,8 @@ Lowering: TypeAlias = Callable[[jax.Array, jax.Array, Windows], jax.Array]
 _NOMINAL_BATCH = 32
 # The most elements that a lowering may hold in one temporary array.
 _MAX_TEMPORARY = 2**23
+# A transform's cost for each pixel grows with the map's side.
+_MAX_TRANSFORMED_SIZE = 64
 
 
 def conv(
@@ -111,28 +113,48 @@ def choose(
             conv_direct.unfolded if can_unfold and channels > 8 * inputs else conv_direct.canonical
         )
 
+    # Unfolding pays where its rows are short, or where many outputs share them.
+    pays = windows.cells * channels <= 75 or out >= max(128, 2 * channels)
+    unfold = windows.cells == 1 or (can_unfold and pays)
+    direct = conv_direct.unfolded if unfold else conv_direct.canonical
+
     # A transform would let rounding noise from later positions into a causal convolution.
     causal = any(before > after for before, after in windows.padding)
     exact = algorithm == "direct" or causal or jnp.dtype(dtype).itemsize < 4
-    if not exact and windows.rank == 2 and min(windows.window) > 1:
-        terms = 3 * math.prod(conv_transformed.periods(windows)) // 2
-        pixels = math.prod(windows.size), math.prod(windows.output)
-        transforms = batch * (pixels[0] * channels + pixels[1] * out)
-        # Multiplications, with each stored element of the kernel's spectrum counted as 100.
-        spectral = terms * (transforms + (batch + windows.cells + 100) * channels * out)
-        direct = batch * (pixels[0] + 2 * pixels[1]) / 3 * windows.cells * channels * out
-        fits = terms * max(batch * channels, batch * out, channels * out) <= _MAX_TEMPORARY
-        if fits and windows.cells > 9 and spectral < 1.1 * direct:
-            return conv_transformed.spectral
-        tiles = windows.output[1] // conv_transformed.tile_width(windows)
-        if channels == 1 and out <= 32 and tiles <= 4 and can_unfold:
-            return conv_transformed.banded
+    if exact or windows.rank != 2 or min(windows.window) == 1:
+        return direct
+    tiles = windows.output[1] // conv_transformed.tile_width(windows)
+    if channels == 1 and out <= 32 and tiles <= 4 and can_unfold:
+        return conv_transformed.banded
+    if max(windows.padded) > _MAX_TRANSFORMED_SIZE:
+        return direct
+    # Costs are in multiplications of a forward pass. XLA's gradient multiplies a stride's gaps too.
+    read, written = batch * math.prod(windows.size), positions
+    rows = written if unfold else (read + 2 * written) / 3
+    costs: dict[Lowering, float] = {
+        direct: 0.9 * rows * math.prod(w_shape) + 36 * (read * channels + written * out)
+    }
+    options = {conv_transformed.spectral: bilinear.fourier}
+    if max(windows.stride) == 1:
+        options[conv_transformed.winograd] = bilinear.toom_cook
+    for lowering, form in options.items():
+        down, across = map(form, windows.axes())
+        costs[lowering] = _transform_cost(down, across, batch, channels, out)
+    return min(costs, key=costs.__getitem__)
 
-    # Unfolding pays where its rows are short, or where many outputs share them.
-    pays = windows.cells * channels <= 75 or out >= max(128, 2 * channels)
-    if windows.cells == 1 or (can_unfold and pays):
-        return conv_direct.unfolded
-    return conv_direct.canonical
+
+def _transform_cost(
+    down: bilinear.Form, across: bilinear.Form, batch: int, channels: int, out: int
+) -> float:
+    (rows, height), (columns, width) = down.of_input.shape, across.of_input.shape
+    new_height, new_width = len(down.to_output), len(across.to_output)
+    terms, weights = batch * rows * columns, rows * across.terms * channels * out
+    if max(terms * channels, terms * out, weights) > _MAX_TEMPORARY:
+        return math.inf
+    there = channels * rows * width * (height + columns)
+    back = out * new_height * columns * (rows + new_width)
+    mixing = terms * (channels * out + 24 * (channels + out))
+    return float(batch * (there + back) + mixing + 18 * weights)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))

@@ -47,9 +47,15 @@ def _max_shifted_jvp(
     if windows.stride != windows.window:
         shifts = enumerate(windows.shifts(windows.pad(dx)))
         return top, functools.reduce(operator.add, (jnp.where(first == i, s, 0) for i, s in shifts))
-    axes = _cell_axes(windows)
-    cells = np.arange(windows.cells).reshape([n for k in windows.window for n in (k, 1)])
-    return top, jnp.where(jnp.expand_dims(first, axes) == cells, _tiles(dx, windows), 0).sum(axes)
+    # A row of a window counts as more channels, which gives the innermost loop whole vectors.
+    (*outer, row), axes = windows.window, _cell_axes(windows)[:-1]
+    starts = np.arange(0, windows.cells, row).reshape(*(n for k in outer for n in (k, 1)), 1)
+    first, tiles = (
+        lax.optimization_barrier(jnp.concatenate([first - i for i in range(row)], -1)),
+        lax.optimization_barrier(lax.collapse(_tiles(dx, windows), -2)),
+    )
+    chosen = jnp.where(jnp.expand_dims(first, axes) == starts, tiles, 0).sum(axes)
+    return top, functools.reduce(operator.add, jnp.split(lax.optimization_barrier(chosen), row, -1))
 
 
 def _tiles(x: jax.Array, windows: Windows) -> jax.Array:

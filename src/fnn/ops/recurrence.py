@@ -15,6 +15,9 @@ from fnn.ops.backward import Arrays, Passes
 Update: TypeAlias = Callable[[jax.Array, jax.Array, Arrays], Arrays]
 Project: TypeAlias = Callable[[jax.Array], jax.Array]
 
+# Up to this many rows, the state is the operand that the CPU's product should repack at each step.
+_FEW_ROWS = 32
+
 
 def plain(
     update: Update,
@@ -23,24 +26,25 @@ def plain(
     real: jax.Array,
     state: Arrays,
     reverse: bool,
-) -> tuple[Arrays, tuple[jax.Array, jax.Array, Arrays]]:
-    """The last state, and for each step its output, its state's gates, and the state it began at.
+) -> Arrays:
+    """The outputs, and then the parts of the last state.
 
     `gates` is `(time, batch, width)`. A step that is not `real`, `(time, batch, 1)`, keeps the
     state.
     """
 
-    def step(before: Arrays, now: Arrays) -> tuple[Arrays, tuple[jax.Array, jax.Array, Arrays]]:
-        held = project(before[0])
-        after = _masked(update, now[1], now[0], held, before)
-        return after, (after[0], held, before)
+    def step(before: Any, now: Arrays) -> tuple[Any, jax.Array]:
+        after = _masked(update, now[1], [now[0], project(before[0])], before)
+        return after, after[0]
 
-    return lax.scan(step, list(state), (gates, real), reverse=reverse)
+    last, outputs = lax.scan(step, list(state), (gates, real), reverse=reverse)
+    return [outputs, *last]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 6))
+@functools.partial(jax.jit, static_argnums=(0, 1, 7))
 def hoisted(
     update: Update,
+    summed: bool,
     weight: jax.Array,
     bias: jax.Array,
     gates: jax.Array,
@@ -48,44 +52,74 @@ def hoisted(
     state: Arrays,
     reverse: bool,
 ) -> Arrays:
-    """The outputs and last state of `plain`, with the weight's gradient outside the scan."""
+    """As `plain`, with the weight's gradient outside the scan.
+
+    `summed` says that `update` uses only the sum of its two gates, so that one stack holds both.
+    Each pass overwrites the stacks that it reads, which saves clearing arrays of that size.
+    """
+
+    def simply(weight: jax.Array, bias: jax.Array, gates: jax.Array, *rest: jax.Array) -> Arrays:
+        return plain(update, lambda h: h @ weight + bias, gates, rest[0], rest[1:], reverse)
 
     def forward(*inputs: jax.Array) -> tuple[Arrays, Arrays]:
         weight, bias, gates, real, *state = inputs
-        last, (outputs, held, before) = plain(
-            update, lambda h: h @ weight + bias, gates, real, state, reverse
-        )
-        return [outputs, *last], [held, *before]
+        product = _times(weight)
+
+        def step(carry: Any, now: Arrays) -> tuple[Any, Any]:
+            (before, stack), (t, counts) = carry, now
+            held = product(before[0]) + bias
+            rows = lax.optimization_barrier([stack[t] + held] if summed else [gates[t], held])
+            after = _masked(update, counts, rows, before)
+            return (after, _set(stack, rows[-1], t)), (after[0], before)
+
+        start = state, gates if summed else jnp.zeros_like(gates)
+        steps = [jnp.arange(len(gates)), real]
+        (last, stack), (outputs, before) = lax.scan(step, start, steps, reverse=reverse)
+        return [outputs, *last], [stack, *before]
 
     def backward(inputs: Arrays, saved: Arrays, cotangents: Arrays) -> Arrays:
-        (weight, _, gates, real, *_), (held, *before), (dys, *d_last) = inputs, saved, cotangents
-        turned = weight.T
+        (weight, _, gates, real, *_), (stack, *before), (dys, *d_last) = inputs, saved, cotangents
+        product = _times(weight.T)
 
-        # Each step's gradients overwrite its gates, which saves clearing two arrays of that size.
         def step(carry: Any, now: Arrays) -> tuple[Any, None]:
             (d_after, stacks), (t, dy, counts, *before) = carry, now
             rows = lax.optimization_barrier([stack[t] for stack in stacks])
-            _, back = jax.vjp(functools.partial(_masked, update, counts), *rows, before)
-            *d_rows, (dh, *rest) = back([d_after[0] + dy, *d_after[1:]])
+            _, back = jax.vjp(functools.partial(_masked, update, counts), rows, before)
+            d_rows, (dh, *rest) = back([d_after[0] + dy, *d_after[1:]])
             d_rows = lax.optimization_barrier(d_rows)
-            stacks = [
-                lax.dynamic_update_index_in_dim(s, d, t, 0)
-                for s, d in zip(stacks, d_rows, strict=True)
-            ]
-            return ([dh + d_rows[1] @ turned, *rest], stacks), None
+            stacks = [_set(stack, row, t) for stack, row in zip(stacks, d_rows, strict=True)]
+            return ([dh + product(d_rows[-1]), *rest], stacks), None
 
-        steps, start = [jnp.arange(len(dys)), dys, real, *before], (d_last, [gates, held])
-        (d_state, (d_gates, d_held)), _ = lax.scan(step, start, steps, reverse=not reverse)
+        start = d_last, [stack] if summed else [gates, stack]
+        steps = [jnp.arange(len(dys)), dys, real, *before]
+        (d_state, d_stacks), _ = lax.scan(step, start, steps, reverse=not reverse)
+        d_gates, d_held = d_stacks[0], d_stacks[-1]
         d_weight = lax.collapse(before[0], 0, 2).T @ lax.collapse(d_held, 0, 2)
         return d_weight, d_held.sum((0, 1)), d_gates, jnp.zeros_like(real), *d_state
 
-    return Passes(lambda *inputs: forward(*inputs)[0], forward, backward)(
-        weight, bias, gates, real, *state
-    )
+    return Passes(simply, forward, backward)(weight, bias, gates, real, *state)
 
 
-def _masked(
-    update: Update, counts: jax.Array, given: jax.Array, held: jax.Array, before: Arrays
-) -> Arrays:
-    after = update(given, held, before)
+def _times(weight: jax.Array) -> Project:
+    turned = lax.optimization_barrier(weight.T)
+
+    def turned_product(h: jax.Array) -> jax.Array:
+        y: jax.Array = lax.optimization_barrier(jnp.inner(turned, h))
+        return y.T
+
+    def product(h: jax.Array) -> jax.Array:
+        if jax.export.is_symbolic_dim(h.shape[0]) or h.shape[0] > _FEW_ROWS:
+            return h @ weight
+        y: jax.Array = lax.platform_dependent(h, cpu=turned_product, default=lambda h: h @ weight)
+        return y
+
+    return product
+
+
+def _set(stack: jax.Array, row: jax.Array, t: jax.Array) -> jax.Array:
+    return jnp.asarray(lax.dynamic_update_index_in_dim(stack, row, t, 0))
+
+
+def _masked(update: Update, counts: jax.Array, gates: Arrays, before: Arrays) -> Arrays:
+    after = update(gates[0], gates[1] if len(gates) > 1 else jnp.zeros_like(gates[0]), before)
     return [jnp.where(counts, new, old) for new, old in zip(after, before, strict=True)]

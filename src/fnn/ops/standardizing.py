@@ -30,6 +30,33 @@ def batch_norm(x: jax.Array, weight: jax.Array, bias: jax.Array, eps: float) -> 
     return outputs
 
 
+@partial(jax.jit, static_argnums=3)
+def layer_norm(x: jax.Array, weight: jax.Array, bias: jax.Array, eps: float) -> jax.Array:
+    """The last axis of `x` normalized, scaled and shifted."""
+
+    def simply(x: jax.Array, weight: jax.Array, bias: jax.Array) -> Arrays:
+        return [standardize(x, (x.ndim - 1,), eps)[0] * weight + bias]
+
+    # Without the barriers, XLA sums the residual stream anew inside each of its uses.
+    def forward(x: jax.Array, weight: jax.Array, bias: jax.Array) -> tuple[Arrays, Arrays]:
+        x = lax.optimization_barrier(x)
+        mean = x.mean(-1, keepdims=True)
+        scale = lax.rsqrt(jnp.square(x - mean).mean(-1, keepdims=True) + eps)
+        return [lax.optimization_barrier((x - mean) * scale * weight + bias)], [x, mean, scale]
+
+    def backward(inputs: Arrays, saved: Arrays, cotangents: Arrays) -> Arrays:
+        weight, (x, mean, scale), dy = inputs[1], saved, lax.optimization_barrier(cotangents[0])
+        normal, rows = (x - mean) * scale, tuple(range(x.ndim - 1))
+        moments = lax.optimization_barrier(dy * normal)
+        shift, slope = ((term @ weight)[..., None] / len(weight) for term in (dy, moments))
+        dx = lax.optimization_barrier(scale * (dy * weight - shift - normal * slope))
+        return dx, moments.sum(rows), dy.sum(rows)
+
+    tuned = Passes(simply, forward, backward)
+    y: jax.Array = lax.platform_dependent(x, weight, bias, cpu=tuned, default=simply)[0]
+    return y
+
+
 def plain(x: jax.Array, weight: jax.Array, bias: jax.Array, *, eps: float) -> Arrays:
     y, mean, var = standardize(x, tuple(range(x.ndim - 1)), eps)
     return [y * weight + bias, mean, var]

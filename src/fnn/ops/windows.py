@@ -107,6 +107,13 @@ class Windows:
             (k - 1 - lo, k - 1 - hi) for k, (lo, hi) in zip(self.span, self.edges, strict=True)
         )
 
+    def axes(self) -> list["Windows"]:
+        """The windows along each axis alone."""
+        fields = self.size, self.window, self.stride, self.dilation, self.padding
+        return [
+            Windows((n,), (k,), (s,), (d,), (p,)) for n, k, s, d, p in zip(*fields, strict=True)
+        ]
+
     def check_fit(self, shape: tuple[int, ...]) -> None:
         if min(self.output) < 1 or min(self.size) < 1:
             raise ShapeError(
