@@ -1,8 +1,11 @@
 """What fnn adds to `import optax`, and how `fit` grows with the data."""
 
+import compileall
 import statistics
 import subprocess
 import sys
+
+import fnn
 
 IMPORT = """
 import time, optax
@@ -31,6 +34,7 @@ def measure(script: str, runs: int) -> list[float]:
     return [statistics.median(map(float, column)) for column in zip(*rows, strict=True)]
 
 
+compileall.compile_dir(fnn.__path__[0], quiet=1)  # as an installer does
 print(f"import fnn takes {measure(IMPORT, 7)[0]:.3f} s after import optax")
 for count in (30_000, 300_000):
     seconds, peak, data = measure(FIT.format(count=count), 3)

@@ -18,6 +18,8 @@ ROOT = Path(__file__).parent.parent
 REFERENCE = ROOT / "tests/reference"
 CASES = json.loads((REFERENCE / "cases.json").read_text())
 KEY = jax.random.key(0)
+# Accelerators have coarser exponentials and logarithms than the CPU, a TPU most of all.
+SLACK = {"cpu": 1, "tpu": 30}.get(jax.default_backend(), 4)
 REGRESSION = fnn.supervised(fnn.losses.squared_error)
 CLASSIFICATION = fnn.supervised(fnn.losses.cross_entropy, accuracy=fnn.metrics.accuracy)
 
@@ -52,7 +54,7 @@ def assert_close(got, want, tolerance=1e-5):
     for (path, a), b in zip(jax.tree.leaves_with_path(got), jax.tree.leaves(want), strict=True):
         a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
         assert a.shape == b.shape, path
-        assert np.abs(a - b).max(initial=0) <= tolerance * np.abs(b).max(initial=0), path
+        assert np.abs(a - b).max(initial=0) <= SLACK * tolerance * np.abs(b).max(initial=0), path
 
 
 def assert_identical(got, want):

@@ -1,6 +1,9 @@
 """Functional neural networks on JAX."""
 
-from fnn import data, export, init, interop, losses, metrics, models, nn, ops, optim
+import importlib
+from typing import TYPE_CHECKING
+
+from fnn import data, init, losses, metrics, nn, ops, optim, parallel
 from fnn.core.context import Buffers, Context, Params
 from fnn.core.declarations import Buffer, param
 from fnn.core.effects import commit, is_training, next_key, unbind
@@ -22,6 +25,20 @@ from fnn.train.objectives import supervised
 from fnn.train.run import Diverged, Interrupted, Run
 from fnn.train.state import TrainState
 from fnn.train.step import apply_gradients, compute_gradients, make_step
+
+if TYPE_CHECKING:
+    from fnn import export, interop, models
+else:
+
+    def __getattr__(name: str) -> object:
+        """These load on first use, which keeps `import fnn` quick."""
+        if name in ("export", "interop", "models"):
+            return importlib.import_module(f"fnn.{name}")
+        raise AttributeError(f"module 'fnn' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__
+
 
 __version__ = "0.1.0"
 
@@ -65,6 +82,7 @@ __all__ = [
     "nn",
     "ops",
     "optim",
+    "parallel",
     "param",
     "predict",
     "replace",

@@ -31,12 +31,17 @@ class _Distribution(abc.ABC):
 
     @abc.abstractmethod
     def _draw(self, key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-        """The values, which may be flat: those are the same, and compile several times faster."""
+        """The values, which may be flat."""
 
     def _fans(self, shape: tuple[int, ...]) -> tuple[int, int]:
         if len(shape) < 2:
             raise ShapeError(f"{self} needs a weight with inputs and outputs; got shape {shape}")
         return max(math.prod(shape[:-1]), 1), max(math.prod(shape[:-2]) * shape[-1], 1)
+
+
+def _layout(key: jax.Array, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """A flat draw has the same values and compiles several times faster, but cannot be sharded."""
+    return shape if jax.typeof(key).sharding.mesh.size > 1 else (math.prod(shape),)
 
 
 def _centred(distribution: str, variance: float) -> _Distribution:
@@ -80,7 +85,7 @@ class Normal(_Distribution):
         check_real("std", self.std, 0)
 
     def _draw(self, key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-        return self.mean + initializers.normal(self.std)(key, (math.prod(shape),), dtype)
+        return self.mean + initializers.normal(self.std)(key, _layout(key, shape), dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +96,7 @@ class TruncatedNormal(Normal):
     """
 
     def _draw(self, key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-        return self.mean + initializers.truncated_normal(self.std)(key, (math.prod(shape),), dtype)
+        return self.mean + initializers.truncated_normal(self.std)(key, _layout(key, shape), dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,7 +110,7 @@ class Uniform(_Distribution):
         check_real("high", self.high, check_real("low", self.low))
 
     def _draw(self, key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-        return jax.random.uniform(key, (math.prod(shape),), dtype, self.low, self.high)
+        return jax.random.uniform(key, _layout(key, shape), dtype, self.low, self.high)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -19,11 +19,11 @@ def main(folder, epochs, delay, syncs):
     def die():
         os.kill(os.getpid(), signal.SIGKILL)
 
-    def sync_or_die(*arguments, sync=files._sync, left=iter(range(syncs - 1))):  # noqa: B008
+    def sync_or_die(*arguments, sync=files.sync, left=iter(range(syncs - 1))):  # noqa: B008
         sync(*arguments) if next(left, None) is not None else die()
 
     if syncs:
-        files._sync = sync_or_die
+        files.sync = sync_or_die
     timer = threading.Timer(delay, die)
     timer.daemon = True
     warnings.filterwarnings("ignore", "the checkpoint at step")

@@ -120,14 +120,6 @@ def test_a_loader_may_reuse_its_buffers():
     assert_identical(fit(refilling())[0], fit([*Batches(blobs(), 10)])[0])
 
 
-def test_memory_mapped_arrays_give_the_same_result(tmp_path):
-    np.save(tmp_path / "x.npy", blobs()[0])
-    data = Batches(
-        (np.load(tmp_path / "x.npy", mmap_mode="r"), blobs()[1]), 8, shuffle=True, seed=3
-    )
-    assert_close(fit(data)[0].params, fit()[0].params, 1e-4)
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [

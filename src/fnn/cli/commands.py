@@ -60,7 +60,8 @@ def train_command(
     except Interrupted as interrupted:
         complain("interrupted", f"{interrupted}. Run the same command with --resume to go on.")
         raise typer.Exit(128 + interrupted.signal) from None
-    say(f"{folder.path}: {format_row(history[-1])}")
+    if jax.process_index() == 0:
+        say(f"{folder.path}: {format_row(history[-1])}")
 
 
 @app.command("eval")

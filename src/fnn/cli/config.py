@@ -9,6 +9,7 @@ import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from fnn.core.errors import ArgumentError, FileError, nearest
+from fnn.parallel.cluster import Scheduler
 
 BUNDLED = Path(__file__).with_name("configs")
 MAX_BYTES = 2**16
@@ -106,11 +107,18 @@ class Train(Section):
     keep_best: bool = False
 
 
+class Parallel(Section):
+    placement: Literal["one_device", "data_parallel", "fully_sharded"] | None = None
+    devices: str | None = None
+    scheduler: Scheduler | None = None
+
+
 class Config(Section):
     data: Data
     model: Model
     optimizer: Optimizer = Optimizer()
     train: Train = Train()
+    parallel: Parallel = Parallel()
 
 
 def locate(name: str) -> Path:

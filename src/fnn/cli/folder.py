@@ -15,6 +15,7 @@ from fnn.core.context import Buffers, Params
 from fnn.core.errors import ArgumentError, FileError
 from fnn.core.files import sweep, write_text
 from fnn.core.module import Module
+from fnn.store import shards
 from fnn.store.checkpoints import Checkpoints
 from fnn.store.weights import load
 from fnn.train.history import History
@@ -23,6 +24,7 @@ from fnn.train.history import History
 _FREE_KEYS = {
     *("data.path", "train.epochs", "train.max_steps", "train.patience"),
     *("train.checkpoint_every", "train.max_to_keep", "train.keep_best"),
+    *("parallel.placement", "parallel.devices", "parallel.scheduler"),
 }
 
 
@@ -60,6 +62,7 @@ class RunFolder:
         """Delete the results that fnn wrote here, and nothing else."""
         for path in (c.path for c in Checkpoints(self.checkpoint_folder).listing()):
             path.unlink()
+        shards.sweep(self.checkpoint_folder)
         self.metrics_file.unlink(missing_ok=True)
         self.weights_file.unlink(missing_ok=True)
 

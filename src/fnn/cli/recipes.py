@@ -1,16 +1,18 @@
-"""The model, the objective and the optimizer that a config names."""
+"""The model, the objective, the optimizer and the placement that a config names."""
 
 import math
+import os
 from collections.abc import Callable
 from typing import Any
 
 import optax
 
-from fnn import losses, metrics, models, nn, optim
+from fnn import losses, metrics, models, nn, optim, parallel
 from fnn.cli import config as schema
 from fnn.cli.inputs import Preprocessing
 from fnn.core.errors import ArgumentError
 from fnn.core.module import Module
+from fnn.parallel import cluster
 from fnn.train.objectives import Objective, supervised
 
 _OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
@@ -65,3 +67,17 @@ def optimizer(config: schema.Optimizer) -> optax.GradientTransformation:
     if config.freeze is not None:
         result = optim.freeze(result, config.freeze)
     return result if config.ema_decay is None else optim.ema(result, config.ema_decay)
+
+
+def placement(config: schema.Parallel) -> parallel.Placement | None:
+    """This joins the cluster too, if the config or the environment names one."""
+    clustered = config.scheduler or any(map(os.environ.get, cluster.VARIABLES))
+    if clustered and config.placement == "one_device":
+        raise ArgumentError("parallel.placement is 'one_device', but this is a run on a cluster")
+    if clustered:
+        parallel.initialize(scheduler=config.scheduler)
+    if config.placement == "fully_sharded":
+        return parallel.fully_sharded(config.devices)
+    if config.placement == "data_parallel" or clustered:
+        return parallel.data_parallel(config.devices)
+    return parallel.one_device(config.devices) if config.devices else None

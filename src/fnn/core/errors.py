@@ -45,6 +45,10 @@ class FileError(Error, OSError):
     """A file is absent, damaged or in the way."""
 
 
+class ClusterError(Error, RuntimeError):
+    """Another process of the cluster failed, died or cannot be reached."""
+
+
 def nearest(word: str, options: Iterable[str], count: int = 1) -> str:
     """The options that look most like `word`, quoted for a message."""
     return ", ".join(map(repr, difflib.get_close_matches(word, list(options), count, cutoff=0)))

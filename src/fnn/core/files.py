@@ -21,19 +21,23 @@ def replacing(path: PathLike) -> Iterator[Path]:
     """Yield a path to write to. On success it is synced and takes the place of `path`."""
     target = Path(path).resolve()
     # A whole folder, since safetensors makes temporary files of its own beside its output.
-    scratch = target.with_name(_SCRATCH + uuid.uuid4().hex)
+    scratch = scratch_beside(target)
     try:
         scratch.mkdir(parents=True)
         yield (written := scratch / target.name)
         written.chmod(scratch.stat().st_mode & 0o666)  # what the umask allows
-        _sync(written, os.O_RDWR)
+        sync(written)
         written.replace(target)
-        if os.name == "posix":
-            _sync(target.parent, os.O_RDONLY)
+        sync(target.parent)
     except OSError as error:
         raise FileError(f"could not write {path}: {error.strerror or error}") from error
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def scratch_beside(path: Path) -> Path:
+    """A new name in the same folder, which `sweep` knows."""
+    return path.with_name(_SCRATCH + uuid.uuid4().hex)
 
 
 def write_text(path: PathLike, text: str) -> None:
@@ -49,8 +53,10 @@ def sweep(directory: Path, *, older_than: float = 0) -> None:
                 shutil.rmtree(scratch)
 
 
-def _sync(path: Path, flags: int) -> None:
-    descriptor = os.open(path, flags)
+def sync(path: Path) -> None:
+    if os.name != "posix" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
     try:
         os.fsync(descriptor)
     finally:

@@ -2,6 +2,7 @@
 
 import hashlib
 import struct
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +22,10 @@ def fold(key: jax.Array, *names: str) -> jax.Array:
 
 def is_key(leaf: object) -> bool:
     return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def unwrap_key(leaf: Any) -> Any:
+    return jax.random.key_data(leaf) if is_key(leaf) else leaf
 
 
 def check_key(key: jax.Array) -> jax.Array:

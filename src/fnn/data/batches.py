@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from fnn.core.errors import ArgumentError, ShapeError, check_int
 from fnn.core.paths import Tree, describe, flatten
+from fnn.parallel.placement import Placement
 
 
 class Batches:
@@ -18,7 +19,7 @@ class Batches:
 
     With `shuffle`, the order depends on `seed` and the epoch alone. Each `for` loop over the object
     is its next epoch; `fit` numbers the epochs itself, so that a resumed run sees the same order.
-    Memory-mapped arrays are read a batch at a time; `fit` puts all others on the device whole.
+    `fit` keeps the arrays on the device, or streams them if they are large or memory-mapped.
 
     >>> for x, y in fnn.data.Batches((np.arange(5), -np.arange(5)), 3):
     ...     print(x, y)
@@ -56,9 +57,9 @@ class Batches:
         self._passes += 1
         return self.epoch(self._passes - 1)
 
-    def epoch(self, number: int) -> Iterator[Any]:
-        """The batches of one epoch, counted from 0."""
-        return read(self, order(self, check_int("number", number, 0)), 0)
+    def epoch(self, number: int, *, placement: Placement | None = None) -> Iterator[Any]:
+        """The batches of one epoch, counted from 0. With `placement`, they are on its devices."""
+        return read(self, order(self, check_int("number", number, 0)), 0, placement)
 
     def __repr__(self) -> str:
         return f"Batches({self.examples:,} examples in {len(self):,} of {self.batch_size})"
@@ -69,19 +70,22 @@ def order(data: Batches, epoch: int) -> NDArray[np.int32] | None:
         return None
     # NumPy promises that RandomState, unlike Generator, draws the same in every release.
     random = np.random.RandomState(np.random.PCG64([data.seed, epoch]))
-    return random.permutation(data.examples).astype(np.int32)
+    random.shuffle(rows := np.arange(data.examples, dtype=np.int32))
+    return rows
 
 
-def read(data: Batches, rows: NDArray[np.int32] | None, first: int) -> Iterator[Any]:
+def read(
+    data: Batches, rows: NDArray[np.int32] | None, first: int, placement: Placement | None = None
+) -> Iterator[Any]:
     """The batches from number `first` on, with the examples in the order of `rows`."""
     for start in range(first * data.batch_size, len(data) * data.batch_size, data.batch_size):
         span = slice(start, start + data.batch_size)
         index = span if rows is None else rows[span]
-        yield jax.tree.map(lambda array, index=index: array[index], data.arrays)
-
-
-def in_memory(data: Batches) -> bool:
-    return not any(isinstance(array, np.memmap) for array in jax.tree.leaves(data.arrays))
+        if placement:
+            numbers = range(data.examples)[span] if rows is None else rows[span]
+            yield placement.put_batch(data.arrays, np.asarray(numbers))
+        else:
+            yield jax.tree.map(lambda array, index=index: array[index], data.arrays)
 
 
 def settings(data: Batches) -> dict[str, Any]:

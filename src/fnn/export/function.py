@@ -13,7 +13,7 @@ from jax.extend.mlir import ir
 from jax.interpreters import mlir, partial_eval
 
 from fnn.core.errors import ArgumentError, FileError, ShapeError
-from fnn.core.keys import is_key
+from fnn.core.keys import is_key, unwrap_key
 from fnn.core.paths import Tree, check_leaves, flatten, refill
 from fnn.store import structure
 
@@ -41,7 +41,7 @@ class Function:
             words = refill(arguments, dict(zip(specs, leaves, strict=True)))
             result = jax.tree.map(jnp.asarray, fn(jax.tree.map(_wrap_key, arguments, words)))
             results.append((structure.encode(result), list(flatten(result))))
-            return list(map(structure.unwrap_key, jax.tree.leaves(result)))
+            return list(map(unwrap_key, jax.tree.leaves(result)))
 
         with _without_source_paths():
             try:
@@ -92,9 +92,7 @@ class Function:
         return jax.jit(jax.export.deserialize(bytearray(self.code)).call)
 
     def _checked(self, arguments: Tree) -> list[jax.Array]:
-        given = {
-            p: jnp.asarray(structure.unwrap_key(leaf)) for p, leaf in flatten(arguments).items()
-        }
+        given = {p: jnp.asarray(unwrap_key(leaf)) for p, leaf in flatten(arguments).items()}
         inputs = {spec["path"]: spec for spec in self.info["inputs"]}
         batched = (given.get(path) for path, spec in inputs.items() if BATCH in spec["shape"])
         size = next((len(leaf) for leaf in batched if leaf is not None and leaf.ndim), 1)
@@ -127,7 +125,7 @@ def signature(specs: list[Mapping[str, Any]]) -> dict[str, str]:
 
 def _spec(leaf: Any) -> jax.ShapeDtypeStruct:
     """The shape and type of a leaf, without its device. A typed key travels as its words."""
-    shaped = jax.eval_shape(structure.unwrap_key, leaf)
+    shaped = jax.eval_shape(unwrap_key, leaf)
     return jax.ShapeDtypeStruct(shaped.shape, shaped.dtype)
 
 

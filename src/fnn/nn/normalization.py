@@ -13,7 +13,8 @@ from fnn.core.errors import ArgumentError, ShapeError, check_int, check_real
 from fnn.core.module import Module
 from fnn.init import Constant
 from fnn.ops.convolution import check_channels
-from fnn.ops.standardizing import batch_norm, layer_norm, standardize
+from fnn.ops.standardizing import batch_norm, layer_norm, standardize, standardize_across
+from fnn.parallel.replicas import replica_count
 
 
 class Norm(Module):
@@ -147,6 +148,9 @@ class BatchNorm(Norm):
     of the way to them, as PyTorch does (Flax's `momentum` is one minus this). Evaluation uses the
     buffers.
 
+    Under a placement it sees the whole batch as it is. Under `jax.shard_map` or a named `jax.vmap`,
+    `axis_name` has it take the statistics over that axis too.
+
     >>> layer = fnn.nn.BatchNorm(1)
     >>> ctx = fnn.Context(train=True, buffers=layer.init_buffers())
     >>> y, ctx = layer.run(layer.init(jax.random.key(0)), ctx, jnp.array([[4.0], [6.0]]))
@@ -161,12 +165,14 @@ class BatchNorm(Norm):
         momentum: float = 0.1,
         eps: float = 1e-5,
         affine: bool = True,
+        axis_name: str | None = None,
         weight_init: Initializer = Constant(1.0),
         bias_init: Initializer = Constant(),
         dtype: DTypeLike = jnp.float32,
     ) -> None:
         inits = weight_init if affine else None, bias_init if affine else None
         super().__init__(features, eps, *inits, dtype)
+        self.axis_name = axis_name
         self.momentum = check_real("momentum", momentum, 0, 1)
         wide = jnp.promote_types(dtype, jnp.float32)
         self.mean = Buffer((features,), Constant(), dtype=wide)
@@ -175,14 +181,18 @@ class BatchNorm(Norm):
     def _normalize(self, x: jax.Array) -> jax.Array:
         if not is_training(self):
             return self._affine((x - self.mean.value) * jax.lax.rsqrt(self.var.value + self.eps))
-        count = math.prod(x.shape[:-1])
+        count = math.prod(x.shape[:-1]) * (replica_count(self.axis_name) if self.axis_name else 1)
         if count in (0, 1):
             raise ShapeError(
                 f"training needs more than one value for each channel; got shape {x.shape}. "
                 "If this is a last batch of one example, pass drop_last=True to Batches."
             )
         y: jax.Array
-        y, mean, var = batch_norm(x, *self._weight_and_bias(x.dtype), self.eps)
+        if self.axis_name:
+            y, mean, var = standardize_across(x, self.axis_name, self.eps)
+            y = self._affine(y)
+        else:
+            y, mean, var = batch_norm(x, *self._weight_and_bias(x.dtype), self.eps)
         unbiased = var * (jnp.asarray(count, x.dtype) / jnp.asarray(count - 1, x.dtype))
         self.mean.set(self.mean.value + self.momentum * (mean - self.mean.value))
         self.var.set(self.var.value + self.momentum * (unbiased - self.var.value))

@@ -77,5 +77,8 @@ def _along(matrices: Sequence[NDArray[Any]], x: jax.Array) -> jax.Array:
     first, second = (matrix.astype(x.dtype) for matrix in matrices)
     (rows, height), width = first.shape, second.shape[1]
     rest = x.size // (height * width)
-    x = (first @ x.reshape(height, width * rest)).reshape(rows, width, rest)
+    # The flat product is faster, but it buries the batch axis, which XLA would then gather.
+    spread = jax.typeof(x).sharding.mesh.size > 1
+    x = x.reshape((height, width, rest) if spread else (height, width * rest))
+    x = jnp.tensordot(first, x, 1).reshape(rows, width, rest)
     return jnp.matmul(jnp.broadcast_to(second, (rows, *second.shape)), x)

@@ -20,6 +20,16 @@ def standardize(
     return (x - mean) * lax.rsqrt(var + eps), mean.squeeze(axes), var.squeeze(axes)
 
 
+def standardize_across(
+    x: jax.Array, axis_name: str, eps: float
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """`standardize` for each channel, over all other axes and the named one."""
+    rows = tuple(range(x.ndim - 1))
+    mean = lax.pmean(x.mean(rows), axis_name)
+    var = lax.pmean(jnp.square(x - mean).mean(rows), axis_name)
+    return (x - mean) * lax.rsqrt(var + eps), mean, var
+
+
 @partial(jax.jit, static_argnums=3)
 def batch_norm(x: jax.Array, weight: jax.Array, bias: jax.Array, eps: float) -> Arrays:
     """Each channel of `x` normalized, scaled and shifted, and its mean and variance."""

@@ -13,7 +13,8 @@ from typing import Any, Literal, Self, SupportsFloat
 from fnn.core.errors import ArgumentError, FileError, check_direction, check_int
 from fnn.core.files import PathLike, sweep
 from fnn.core.paths import Selector, Tree
-from fnn.store import container
+from fnn.parallel.group import Group
+from fnn.store import container, shards
 from fnn.store.weights import conform, subset
 
 _NAME = re.compile(r"([0-9]{6,})-step-([0-9]+)\.safetensors")
@@ -31,7 +32,8 @@ class Checkpoints:
 
     `keep_best` names a metric; the checkpoint where it is lowest, or highest with `mode="max"`, is
     kept as well. The first `save` claims the folder until `close`, and another process that tries
-    to save there is refused. Reading needs no claim.
+    to save there is refused. Reading needs no claim. In a cluster, every process calls `save`
+    and `restore`.
 
     >>> with fnn.Checkpoints(folder, max_to_keep=2) as checkpoints:
     ...     for step in (10, 20, 30):
@@ -77,7 +79,7 @@ class Checkpoints:
 
         Without `step`, a damaged checkpoint gives a warning, and the one before it is taken.
         """
-        path, contents = read(self, step)
+        path, contents = read(self, like, step)
         return conform(contents.tree, like, only, path)
 
     def steps(self) -> list[int]:
@@ -149,15 +151,25 @@ def write(
         raise ArgumentError(
             f"keep_best is {checkpoints.keep_best!r}, but the metrics are {[*values]}"
         )
-    claim(checkpoints)
-    earlier = _files(checkpoints)
-    serial = earlier[-1][0] + 1 if earlier else 1
-    path = checkpoints.directory / f"{serial:06}-step-{check_int('step', step, 0)}.safetensors"
+    group = Group.of(tree)
+    group.check_equal(check_int("step", step, 0), "the step to save")
+    serial = group.first(lambda: _next_serial(checkpoints))
+    path = checkpoints.directory / f"{serial:06}-step-{step}.safetensors"
     info = {"step": step, "metrics": values, **extra}
     container.write(path, container.Contents("checkpoint", info, tree))
+    group.first(lambda: _prune(checkpoints, step))
+    return path
 
+
+def _next_serial(checkpoints: Checkpoints) -> int:
+    claim(checkpoints)
+    shards.sweep(checkpoints.directory)
+    return 1 + max((serial for serial, _, _ in _files(checkpoints)), default=0)
+
+
+def _prune(checkpoints: Checkpoints, step: int) -> None:
     # A file whose header does not show that fnn wrote it is never deleted, nor counted as kept.
-    for _, old_step, old in earlier:
+    for _, old_step, old in _files(checkpoints)[:-1]:
         if old_step == step and _info(old):
             old.unlink()
     if checkpoints.max_to_keep:
@@ -165,10 +177,18 @@ def write(
         for surplus in checkpoints.listing()[: -checkpoints.max_to_keep]:
             if surplus.step != best:
                 surplus.path.unlink()
-    return path
+    shards.sweep(checkpoints.directory)
 
 
-def read(checkpoints: Checkpoints, step: int | None = None) -> tuple[Path, container.Contents]:
+def check_shared(checkpoints: Checkpoints, group: Group) -> None:
+    what = f"what they find in {checkpoints.directory}. Use a file system that they share"
+    group.check_equal(checkpoints.steps(), what)
+
+
+def read(
+    checkpoints: Checkpoints, like: Tree, step: int | None = None
+) -> tuple[Path, container.Contents]:
+    check_shared(checkpoints, Group.of(like))
     paths = [path for _, found, path in _files(checkpoints) if step in (None, found)]
     if not paths:
         which = "" if step is None else f" at step {step}; the steps are {checkpoints.steps()}"
@@ -176,7 +196,7 @@ def read(checkpoints: Checkpoints, step: int | None = None) -> tuple[Path, conta
     while True:
         path = paths.pop()
         try:
-            contents = container.read(path)
+            contents = container.read(path, like)
             if contents.kind != "checkpoint":
                 raise container.DamagedError(
                     f"{path} is damaged: it lacks the header of a checkpoint"

@@ -16,8 +16,11 @@ from numpy.typing import NDArray
 
 from fnn.core.errors import FileError
 from fnn.core.files import PathLike, replacing, sweep
-from fnn.core.paths import Tree
-from fnn.store import structure
+from fnn.core.keys import unwrap_key
+from fnn.core.paths import Tree, flatten
+from fnn.parallel.devices import is_scattered, put, to_local
+from fnn.parallel.group import Group
+from fnn.store import shards, structure
 
 VERSION = 1
 FOREIGN = "foreign"
@@ -37,13 +40,25 @@ class Contents:
 
 
 def write(path: PathLike, contents: Contents) -> None:
-    tensors = structure.tensors(contents.tree)
+    """In a cluster, every process calls this, and the first one writes the file."""
+    leaves, group = flatten(contents.tree), Group.of(contents.tree)
+    apart = [p for p, x in leaves.items() if contents.kind == "checkpoint" and is_scattered(x)]
+    parts = {name: unwrap_key(leaves.pop(name)) for name in apart}
+    more = {"shards": shards.write(Path(path), parts, group)} if parts else {}
+    leaves = {name: to_local(leaf) for name, leaf in leaves.items()}
+    group.first(lambda: _write(path, contents, structure.tensors(leaves), more))
+
+
+def _write(
+    path: PathLike, contents: Contents, tensors: dict[str, NDArray[Any]], more: dict[str, Any]
+) -> None:
     entry = {
         "version": VERSION,
         "kind": contents.kind,
         "info": contents.info,
         "structure": structure.encode(contents.tree),
         "tensor_checksum": _digest({name: _summarize(array) for name, array in tensors.items()}),
+        **more,
     }
     metadata = {"fnn": json.dumps({**entry, "checksum": _digest(entry)}, separators=(",", ":"))}
     with replacing(path) as written:
@@ -61,23 +76,32 @@ def read_header(path: PathLike) -> Contents:
     return Contents(entry["kind"], entry["info"]) if entry else Contents(FOREIGN, {})
 
 
-def read(path: PathLike) -> Contents:
-    """All of a file, checked. The tree of a foreign file is a flat dict."""
+def read(path: PathLike, like: Tree = None) -> Contents:
+    """All of a file, checked, and sharded as `like` is. A foreign file's tree is a flat dict."""
+    models = {} if like is None else flatten(like)
     with _opened(path) as file:
         entry = _entry(file.metadata() or {})
         summaries, arrays = {}, {}
         for name in file.offset_keys():
             array = file.get_tensor(name)
             summaries[name] = _summarize(array) if entry else None
-            # 64-bit values stay in NumPy unless JAX has them on, since it would round them.
-            fits = jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
-            arrays[name] = jax.block_until_ready(jax.device_put(array)) if fits else array
+            arrays[name] = _placed(array, models.get(name))
         if not entry:
             return Contents(FOREIGN, {}, arrays)
         if _digest(summaries) != entry["tensor_checksum"]:
             raise ValueError("its tensors do not match their checksum")
+        if "shards" in entry:
+            arrays |= shards.read(Path(path), entry["shards"], models)
         tree = structure.decode(entry["structure"], arrays.__getitem__)
         return Contents(entry["kind"], entry["info"], tree)
+
+
+def _placed(array: NDArray[Any], like: Any) -> Any:
+    # 64-bit values stay in NumPy unless JAX has them on, since it would round them.
+    if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
+        return array
+    sharding = shards.fitting(like, array.shape)
+    return jax.block_until_ready(put(array, sharding) if sharding else jax.device_put(array))
 
 
 @contextlib.contextmanager

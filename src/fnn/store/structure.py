@@ -1,6 +1,6 @@
 """A pytree as JSON and named NumPy arrays, and back, with no reference to any class."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -9,14 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fnn.core.errors import TreeError
-from fnn.core.keys import is_key
-from fnn.core.paths import Tree, flatten, join
+from fnn.core.keys import is_key, unwrap_key
+from fnn.core.paths import Tree, join
 
 
-def tensors(tree: Tree) -> dict[str, NDArray[Any]]:
+def tensors(leaves: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
     """The leaves by path, as contiguous host arrays. A typed key becomes its words."""
     arrays = {}
-    for path, leaf in flatten(tree).items():
+    for path, leaf in leaves.items():
         if isinstance(leaf, jax.core.Tracer):
             raise TreeError(
                 "cannot save inside jax.jit or another transform; return the tree first"
@@ -68,7 +68,3 @@ def _name(key: Any) -> str | int:
     if name == "":
         raise TreeError("cannot save a dict with an empty key")
     return name if type(name) is int else jax.tree_util.keystr((key,), simple=True)
-
-
-def unwrap_key(leaf: Any) -> Any:
-    return jax.random.key_data(leaf) if is_key(leaf) else leaf

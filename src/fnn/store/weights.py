@@ -26,11 +26,11 @@ def load(path: PathLike, *, like: Tree = None, only: Selector | None = None) -> 
     """Read a safetensors file. Loading runs no code, and a damaged file raises.
 
     With `like`, the file must hold exactly the paths, shapes and dtypes of that tree, and the
-    result has its classes. Without, named tuples and dataclasses come back as dicts, and another
-    library's file as one flat dict. `only` is a selector: just those paths are read, and the others
-    keep their values from `like`.
+    result has its classes and shardings. Without, named tuples and dataclasses come back as dicts,
+    and another library's file as one flat dict. `only` is a selector: just those paths are read,
+    and the others keep their values from `like`.
     """
-    return conform(container.read(path).tree, like, only, path)
+    return conform(container.read(path, like).tree, like, only, path)
 
 
 def subset(tree: Tree, only: Selector | None) -> Tree:

@@ -4,6 +4,7 @@ The compiled loop checks nothing, which keeps it fast. Each stretch is checked a
 one is replayed a step at a time.
 """
 
+import dataclasses
 import functools
 from typing import NoReturn
 
@@ -15,6 +16,7 @@ from fnn.core.errors import Error
 from fnn.core.module import bind_and_run
 from fnn.core.paths import Tree, flatten
 from fnn.core.taps import Taps
+from fnn.parallel.devices import localized
 from fnn.train.engine import Engine, Stretch
 from fnn.train.objectives import measure
 from fnn.train.run import Diverged, Run
@@ -27,11 +29,12 @@ def check(run: Run, stretch: Stretch, engine: Engine, gradient: Gradient) -> Non
     if _is_sound(run.state, stretch):
         return
     for i in range(len(stretch)):
-        batch = jax.tree.map(jnp.asarray, stretch.batch(i))
+        batch = stretch.batch(i)
         state, row = engine.one((), run.state, batch)
         single = Stretch(state, row.names, np.asarray(row.values)[None], stretch.batch)
         if not _is_sound(run.state, single):
-            _raise(run, _explain(gradient, run.state, state, batch))
+            alone = dataclasses.replace(gradient, placement=None)
+            _raise(run, _explain(alone, *localized((run.state, state, batch))))
         run._advance(single)
     _raise(run, "it went non-finite once and not when replayed, so it is at the edge of overflow")
 

@@ -5,7 +5,7 @@ import functools
 import math
 import signal
 import warnings
-from collections.abc import Generator, Iterable, Sequence, Sized
+from collections.abc import Generator, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -16,11 +16,14 @@ from fnn.core.files import PathLike
 from fnn.core.module import Module
 from fnn.core.paths import Selector
 from fnn.optim.rates import get_learning_rate
+from fnn.parallel.group import reporting_losses
+from fnn.parallel.placement import Placement, check_placement, group_of
 from fnn.store.checkpoints import Checkpoints
-from fnn.train import divergence
+from fnn.train import divergence, loaders
 from fnn.train.callbacks import Callback, EarlyStopping, Every
-from fnn.train.engine import Engine, Feed
+from fnn.train.engine import Engine
 from fnn.train.evaluation import Evaluator
+from fnn.train.feed import Feed
 from fnn.train.history import History
 from fnn.train.objectives import Objective
 from fnn.train.progress import Progress
@@ -50,12 +53,13 @@ def fit(
     reduction: Reduction = "mean",
     microbatches: int = 1,
     gate: Gate = "none",
+    placement: Placement | None = None,
 ) -> tuple[TrainState, History]:
     """Train with the step of `make_step`, and return the last state and the history.
 
     Args:
-        data: Any iterable of batches. `fnn.data.Batches` is the fastest: it stays on the device,
-            and many steps run in one dispatch.
+        data: Any iterable of batches. `fnn.data.Batches` is the fastest, since many of its steps
+            run in one dispatch.
         epochs: Passes over `data`, counted from `state`. One, unless `max_steps` is given.
         max_steps: A budget of steps, counted from `state`.
         validation: Batches to evaluate on after each epoch.
@@ -64,6 +68,8 @@ def fit(
         checkpoints: Saved after each epoch, or else every `checkpoint_every` steps, and on
             stopping. If the folder has a checkpoint, the run goes on from there, bit for bit.
         wrt, reduction, microbatches, gate: See `compute_gradients`. The history holds means.
+        placement: The devices to train on, from `fnn.parallel`. In a cluster, every process makes
+            the same call, with the same data.
 
     Raises:
         Diverged: A step gave NaN or infinity.
@@ -78,27 +84,33 @@ def fit(
     >>> round(state.params["weight"].item(), 3), len(history)
     (3.0, 20)
     """
-    gradient = Gradient.of(model, objective, wrt, reduction, microbatches, gate)
-    epoch_budget, step_budget = _budgets(epochs, max_steps, data, validation)
+    group = group_of(check_placement(placement))
+    gradient = Gradient.of(model, objective, wrt, reduction, microbatches, gate, placement)
+    budgets = _budgets(epochs, max_steps, data, validation)
     if checkpoints is not None and not isinstance(checkpoints, Checkpoints):
         checkpoints = Checkpoints(checkpoints)
     if state is None:
-        state = TrainState.create(model, optimizer, jax.random.key(seed))
+        state = TrainState.create(model, optimizer, jax.random.key(seed), placement=placement)
     elif not isinstance(state, TrainState):
         raise ArgumentError("state must be a TrainState; see TrainState.create(..., params=params)")
+    elif placement:
+        state = placement.put(state)
 
-    loop = _Loop(gradient, optimizer, data, Run(state), epoch_budget, step_budget, callbacks)
+    loop = _Loop(gradient, optimizer, data, Run(state), budgets, callbacks, checkpoints is not None)
     if validation is not None:
-        loop.validate = Evaluator(model, objective, validation, "validation")
+        loop.validate = Evaluator(model, objective, validation, "validation", placement)
     with (
         contextlib.closing(Saver(checkpoints, checkpoint_every, data)) as saver,
-        Signals() as signals,
+        Signals(group) as signals,
+        reporting_losses(),
     ):
         resumed = saver.resume(loop.run)
         try:
-            with Progress(progress, loop.total_steps()) as shown:
+            with Progress(progress and group.index == 0, loop.total_steps()) as shown:
                 history = loop.train(saver, signals, shown, resumed)
         except KeyboardInterrupt:
+            if not signals.agreed:  # the other processes could not join in a save
+                raise
             saver.save(loop.run)
             saved = "" if checkpoints is None else f" and saved in {checkpoints.directory}"
             interrupted = Interrupted(f"stopped at step {loop.run.step}{saved}", loop.run)
@@ -114,32 +126,32 @@ class _Loop:
         optimizer: optax.GradientTransformation,
         data: Iterable[Any],
         run: Run,
-        epochs: float,
-        steps: float,
+        budgets: tuple[float, float],
         callbacks: Sequence[Callback],
+        saving: bool,
     ) -> None:
-        self.gradient, self.run, self.epochs, self.steps = gradient, run, epochs, steps
+        self.gradient, self.run, (self.epochs, self.steps) = gradient, run, budgets
         self.engine = _engine(gradient, optimizer)
-        self.feed = Feed(self.engine, data, "data")
-        self.length = len(data) if isinstance(data, Sized) else None
+        self.feed = Feed(self.engine, data, "data", marking=saving)
+        self.length = loaders.length(data)
         self.validate: Evaluator | None = None
         self.periodic = [c for c in callbacks if isinstance(c, Every)]
         self.after_epoch = [c for c in callbacks if not isinstance(c, Every)]
 
     def train(self, saver: Saver, signals: Signals, progress: Progress, resumed: bool) -> History:
-        run = self.run
+        run, saved = self.run, self.run._bookmark
         if resumed:
             self.announce_resume(progress)
         while self.has_work():
             # A run that starts from a trained state goes on with new shuffles.
             earlier_epochs = -(-run._first_step // self.length) if self.length else 0
-            self.feed.start(earlier_epochs + len(run.history), run._position)
+            self.feed.start(earlier_epochs + len(run.history), run._position, saved)
+            saved = None
             if not self.pass_over_data(saver, signals, progress):
                 break
-            run._end_epoch(self.row())
+            run._end_epoch(self.row(), self.feed.bookmark())
             progress.show_epoch(run.history[-1])
-            for callback in self.after_epoch:
-                callback(run)
+            self.call(self.after_epoch)
             saver.after_epoch(run)
         saver.save(run)
         signals.check()
@@ -150,7 +162,7 @@ class _Loop:
         """Train to the end of the epoch, and return whether it got there."""
         run = self.run
         periods = [n for n in (saver.every, *(c.steps for c in self.periodic)) if n]
-        while run._position != self.length or not run._position:
+        while not (0 < run._position == self.length and self.feed.is_drained()):
             signals.check()
             limit = min([self.steps_left(), *(n - run.step % n for n in periods)])
             if limit <= 0 or run._stopped:
@@ -160,12 +172,20 @@ class _Loop:
             divergence.check(run, stretch, self.engine, self.gradient)
             run._advance(stretch)
             progress.show_steps(run)
-            for callback in self.periodic:
-                if run.step % callback.steps == 0:
-                    callback(run)
+            self.call([c for c in self.periodic if run.step % c.steps == 0])
             if saver.every and run.step % saver.every == 0 and run._position != self.length:
                 saver.save(run)
         return True
+
+    def call(self, callbacks: Sequence[Callback]) -> None:
+        """Run callbacks. What they do to the run in one process holds in all."""
+        run, before, placement = self.run, self.run.state, self.gradient.placement
+        for callback in callbacks:
+            callback(run)
+        if callbacks and placement:
+            outcomes = group_of(placement).gather([run._stopped, run.state is not before])
+            run._stopped, changed = map(any, zip(*outcomes, strict=True))
+            run.state = placement.put(run.state) if changed else before
 
     def row(self) -> dict[str, float]:
         run = self.run
@@ -213,4 +233,6 @@ def _budgets(epochs: int | None, steps: int | None, *datasets: object) -> tuple[
 
 @functools.lru_cache(maxsize=16)
 def _engine(gradient: Gradient, optimizer: optax.GradientTransformation) -> Engine:
-    return Engine(lambda _, state, batch: take_step(gradient, optimizer, state, batch))
+    return Engine(
+        lambda _, state, batch: take_step(gradient, optimizer, state, batch), gradient.placement
+    )

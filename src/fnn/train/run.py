@@ -3,6 +3,7 @@
 from fnn.core.errors import Error
 from fnn.train.engine import Stretch, Sums
 from fnn.train.history import History
+from fnn.train.loaders import Bookmark
 from fnn.train.state import TrainState
 
 
@@ -20,6 +21,7 @@ class Run:
         self.history = History()
         self.step = self._first_step = int(state.step)
         self._position = 0
+        self._bookmark: Bookmark = None
         self._sums = Sums()
         self._stopped = False
 
@@ -33,14 +35,18 @@ class Run:
         self._stopped = True
 
     def _advance(self, stretch: Stretch) -> None:
-        sums, count = self._sums.plus(stretch), len(stretch)
-        step, position = self.step + count, self._position + count
         # One call, so that a KeyboardInterrupt cannot fall between the state and its position.
-        vars(self).update(state=stretch.carry, _sums=sums, step=step, _position=position)
+        vars(self).update(
+            state=stretch.carry,
+            step=self.step + len(stretch),
+            _position=self._position + len(stretch),
+            _bookmark=stretch.bookmark,
+            _sums=self._sums.plus(stretch),
+        )
 
-    def _end_epoch(self, row: dict[str, float]) -> None:
+    def _end_epoch(self, row: dict[str, float], bookmark: Bookmark) -> None:
         self.history._rows.append(row)
-        self._position, self._sums = 0, Sums()
+        self._position, self._bookmark, self._sums = 0, bookmark, Sums()
 
 
 class _HandsBack(BaseException):

@@ -4,16 +4,25 @@ import signal
 import threading
 from typing import Any, Self
 
+from fnn.parallel.group import Group
+
 
 class Signals:
-    """While entered, the first signal is only noted. A second one interrupts at once."""
+    """While entered, the first signal is only noted. A second one interrupts at once.
 
-    def __init__(self) -> None:
+    A signal to one process of a group stops all of them at the same `check`. There, SIGTERM may
+    come many times, since a scheduler and a launcher may each pass it on.
+    """
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self.agreed = not group.shared
         self.received: int | None = None
         self._previous: dict[int, Any] = {}
 
     def check(self) -> None:
-        if self.received:
+        if received := [number for number in self._group.gather(self.received) if number]:
+            self.received, self.agreed = received[0], True
             raise KeyboardInterrupt
 
     def __enter__(self) -> Self:
@@ -29,5 +38,6 @@ class Signals:
             signal.signal(number, handler)
 
     def _handle(self, number: int, frame: object) -> None:
-        self.check()
+        if self.received and not (self._group.shared and number == signal.SIGTERM):
+            raise KeyboardInterrupt
         self.received = number

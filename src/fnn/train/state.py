@@ -13,6 +13,7 @@ from fnn.core.errors import ArgumentError
 from fnn.core.keys import check_key, fold
 from fnn.core.module import Module, declared
 from fnn.core.paths import Tree, check_leaves, flatten
+from fnn.parallel.placement import Placement, check_placement, group_of, put_whole
 from fnn.train import scaling
 
 
@@ -41,8 +42,24 @@ class TrainState:
         *,
         params: Params | None = None,
         buffers: Buffers | None = None,
+        placement: Placement | None = None,
     ) -> Self:
-        """The state at step 0, with `model.init(key)` unless `params` are given."""
+        """The state at step 0, with `model.init(key)` unless `params` are given.
+
+        With a `placement`, each device computes only its own parts.
+        """
+        if placement is not None:
+
+            def build(key: jax.Array, params: Params | None, buffers: Buffers | None) -> Any:
+                return cls.create(model, optimizer, key, params=params, buffers=buffers)
+
+            check_placement(placement)
+            shardings = placement.shardings(jax.eval_shape(build, check_key(key), params, buffers))
+            group_of(placement).check_same((key, buffers), "the key or the buffers")
+            key, buffers = put_whole(placement, (key, buffers))
+            params = placement.put(params) if params else params
+            state: Self = jax.jit(build, out_shardings=shardings)(key, params, buffers)
+            return state
         expected, name = declared(model, Param), type(model).__name__
         if not hasattr(optimizer, "update"):
             raise ArgumentError(

@@ -15,6 +15,7 @@ from fnn.core.module import Module, call
 from fnn.core.paths import Selector, Tree, choose, flatten, refill
 from fnn.optim.averaging import is_ema
 from fnn.optim.search import find
+from fnn.parallel.placement import Placement, check_placement, hold, split_batch
 from fnn.train import scaling
 from fnn.train.objectives import Objective, Totals, batch_size, mean, measure
 from fnn.train.state import TrainState
@@ -33,6 +34,7 @@ def make_step(
     reduction: Reduction = "mean",
     microbatches: int = 1,
     gate: Gate = "none",
+    placement: Placement | None = None,
 ) -> Callable[[TrainState, Any], tuple[TrainState, Metrics]]:
     """The pure function `step(state, batch) -> (state, metrics)`, for you to `jax.jit`.
 
@@ -46,7 +48,7 @@ def make_step(
     >>> metrics
     {'loss': Array(9., dtype=float32)}
     """
-    gradient = Gradient.of(model, objective, wrt, reduction, microbatches, gate)
+    gradient = Gradient.of(model, objective, wrt, reduction, microbatches, gate, placement)
 
     def step(state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
         state, totals = take_step(gradient, optimizer, state, batch)
@@ -65,6 +67,7 @@ def compute_gradients(
     reduction: Reduction = "mean",
     microbatches: int = 1,
     gate: Gate = "none",
+    placement: Placement | None = None,
 ) -> tuple[Params, TrainState, Metrics]:
     """The gradients of the loss, `state` with its new buffers, and the metrics.
 
@@ -75,6 +78,7 @@ def compute_gradients(
             that of the whole batch, except that BatchNorm and dropout see each part on its own.
         gate: Have XLA finish the gradients of each layer, or all of them, before it uses any.
             This orders the work and changes no value.
+        placement: Split the batch over its devices. See `fnn.parallel`.
 
     >>> model, optimizer = fnn.nn.Linear(1, 1), optax.sgd(0.1)
     >>> state = fnn.TrainState.create(model, optimizer, jax.random.key(0))
@@ -85,7 +89,7 @@ def compute_gradients(
     {'bias': Array([-2.], dtype=float32), 'weight': None}
     >>> state = fnn.apply_gradients(optimizer, state, grads)
     """
-    gradient = Gradient.of(model, objective, wrt, reduction, microbatches, gate)
+    gradient = Gradient.of(model, objective, wrt, reduction, microbatches, gate, placement)
     grads, buffers, totals = gradient(state, batch)
     return grads, state.replace(buffers=buffers), gradient.metrics(totals)
 
@@ -128,7 +132,8 @@ def take_step(
 
     grads, buffers, totals = gradient(state, batch)
     extra = {"value": gradient.metrics(totals)["loss"], "value_fn": value_fn}
-    return apply_gradients(optimizer, state.replace(buffers=buffers), grads, **extra), totals
+    after = apply_gradients(optimizer, state.replace(buffers=buffers), grads, **extra)
+    return hold(gradient.placement, after), totals
 
 
 def training_context(state: TrainState) -> Context:
@@ -145,6 +150,7 @@ class Gradient:
     reduction: Reduction
     microbatches: int
     gate: Gate
+    placement: Placement | None
 
     @classmethod
     def of(
@@ -155,11 +161,15 @@ class Gradient:
         reduction: Reduction = "mean",
         microbatches: int = 1,
         gate: Gate = "none",
+        placement: Placement | None = None,
     ) -> "Gradient":
         check_choice("reduction", reduction, ["mean", "sum"])
         check_choice("gate", gate, ["none", "layer", "graph"])
         wrt = tuple(wrt) if isinstance(wrt, list) else wrt
-        return cls(model, objective, wrt, reduction, check_int("microbatches", microbatches), gate)
+        parts = check_int("microbatches", microbatches)
+        return cls(
+            model, objective, wrt, reduction, parts, gate, placement and check_placement(placement)
+        )
 
     def __call__(
         self, state: TrainState, batch: Tree, value_only: bool = False
@@ -167,9 +177,11 @@ class Gradient:
         trained = {} if value_only else self._trained(state.params)
 
         def differentiate(ctx: Context, part: Tree) -> tuple[Context, tuple[Tree, Totals]]:
+            rows = split_batch(self.placement, part)
+
             def loss(trained: dict[str, jax.Array]) -> tuple[jax.Array, tuple[Context, Totals]]:
                 params = refill(state.params, trained)
-                totals, after = call(measure, self.model, params, ctx, self.objective, part)
+                totals, after = call(measure, self.model, params, ctx, self.objective, rows)
                 whole = self.microbatches == 1
                 return (self.metrics(totals)["loss"] if whole else totals["loss"][0]), (
                     after,

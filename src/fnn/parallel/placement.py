@@ -1,0 +1,224 @@
+"""Where the state and the batches of a run live. A placement changes no result beyond rounding."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from numpy.typing import ArrayLike
+
+from fnn.core.errors import ArgumentError, ShapeError, check_int
+from fnn.core.paths import Tree, choose, flatten, refill
+from fnn.parallel import devices as arrays
+from fnn.parallel.devices import Devices
+from fnn.parallel.group import Group
+
+Rules: TypeAlias = Mapping[str, PartitionSpec]
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class Placement:
+    """Splits each batch over the axis `"data"` of `mesh`. The functions here make the usual ones.
+
+    Args:
+        rules: From selectors to partition specs, for parameters and their optimizer slots. The
+            last rule that matches wins, and the other parameters are whole on each device.
+        fully_sharded: Also split each parameter and slot over `"data"`, along its longest free
+            axis that divides.
+    """
+
+    mesh: Mesh
+    _rules: tuple[tuple[str, PartitionSpec], ...]
+    _fully_sharded: bool
+
+    def __init__(self, mesh: Mesh, rules: Rules | None = None, *, fully_sharded: bool = False):
+        if "data" not in mesh.axis_names:
+            raise ArgumentError(f"the mesh needs an axis named 'data'; it has {mesh.axis_names}")
+        if len({d.process_index for d in mesh.devices.flat}) < jax.process_count() and any(
+            d.process_index != jax.process_index() for d in mesh.devices.flat
+        ):
+            raise ArgumentError("a placement takes devices of every process, or of this one alone")
+        for selector, spec in (rules or {}).items():
+            if not (isinstance(spec, PartitionSpec) and {*_axes(spec)} <= {*mesh.axis_names}):
+                raise ArgumentError(
+                    f"the rule for {selector!r} must be a jax.P over {mesh.axis_names}, not {spec}"
+                )
+        # jax.make_mesh gives explicit axes, under which lookups and constraints raise.
+        mesh = Mesh(mesh.devices, mesh.axis_names, (jax.sharding.AxisType.Auto,) * len(mesh.shape))
+        vars(self).update(mesh=mesh, _rules=(*(rules or {}).items(),), _fully_sharded=fully_sharded)
+
+    def shardings(self, state: Tree) -> Tree:
+        """A `NamedSharding` for each array of a TrainState, or of a tree of parameters."""
+        is_state = hasattr(state, "opt_state")
+        params = flatten(state.params if is_state else state)
+        ruled = {path: spec for selector, spec in self._rules for path in choose(params, selector)}
+
+        def sharding(path: str, shape: tuple[int, ...]) -> NamedSharding:
+            if is_state and not path.startswith(("params/", "opt_state/")):
+                return replicated(self)
+            # A slot has the shape of its parameter, and a path that ends in the parameter's.
+            names = path.split("/")
+            endings = ("/".join(names[i:]) for i in range(is_state, len(names)))
+            owner = next((end for end in endings if end in params), None)
+            alike = owner is not None and np.shape(params[owner]) == shape
+            spec = ruled.get(str(owner), PartitionSpec()) if alike else PartitionSpec()
+            return NamedSharding(self.mesh, self._fitted(spec, shape, str(owner)))
+
+        return refill(state, {p: sharding(p, np.shape(x)) for p, x in flatten(state).items()})
+
+    def put(self, state: Tree) -> Tree:
+        """A TrainState, or a tree of parameters, on the devices."""
+        group_of(self).check_same(state, "the state. Use the same seed and weights in each")
+        return jax.tree.map(arrays.put, state, self.shardings(state))
+
+    def put_batch(self, batch: Tree, rows: ArrayLike | None = None) -> Tree:
+        """The global batch on the devices, or these `rows` of it. A process reads only its share.
+
+        A batch that does not divide by the devices is whole on each, and is split inside the step.
+        """
+
+        def place(leaf: Any) -> jax.Array:
+            shape = np.shape(leaf) if rows is None else (np.size(rows), *leaf.shape[1:])
+            even = shape and shape[0] % self.mesh.shape["data"] == 0
+            sharding = _by_rows(self) if even else replicated(self)
+            if rows is None:
+                return arrays.put(
+                    leaf if isinstance(leaf, jax.Array) else np.asarray(leaf), sharding
+                )
+            return arrays.assemble(shape, sharding, lambda index: leaf[np.asarray(rows)[index[0]]])
+
+        return jax.tree.map(place, batch)
+
+    def put_share(self, share: Tree) -> Tree:
+        """The global batch of which this process has loaded `share`. Shares are equally long."""
+
+        def place(leaf: Any) -> Any:
+            if not np.ndim(leaf) or len(leaf) % self.mesh.local_mesh.shape["data"]:
+                raise ShapeError(
+                    f"a share needs rows for each of {self.mesh.local_mesh.shape['data']} devices "
+                    f"alike; got shape {np.shape(leaf)}"
+                )
+            return jax.make_array_from_process_local_data(_by_rows(self), np.array(leaf))
+
+        return jax.tree.map(place, share)
+
+    def __repr__(self) -> str:
+        axes = ", ".join(f"{name}={size}" for name, size in self.mesh.shape.items())
+        notes = [f"{self.mesh.devices.flat[0].platform}: {axes}"]
+        notes += [f"{len(self._rules)} rules"] * bool(self._rules)
+        return f"Placement({', '.join(notes + ['fully sharded'] * self._fully_sharded)})"
+
+    def _fitted(self, spec: PartitionSpec, shape: tuple[int, ...], path: str) -> PartitionSpec:
+        parts = [*spec, *[None] * (len(shape) - len(spec))]
+        counts = [math.prod(self.mesh.shape[a] for a in _axes([part])) for part in parts]
+        if len(parts) > len(shape) or any(n % k for n, k in zip(shape, counts, strict=True)):
+            raise ShapeError(f"{spec} cannot split {path}, of shape {shape}, into {counts} parts")
+        if self._fully_sharded and "data" not in _axes(spec):
+            size = self.mesh.shape["data"]
+            if free := [(n, i) for i, n in enumerate(shape) if parts[i] is None and n % size == 0]:
+                parts[max(free)[1]] = "data"
+        while parts and parts[-1] is None:  # as jit writes its results, so that it compiles once
+            parts.pop()
+        return PartitionSpec(*parts)
+
+
+def one_device(device: Any = None) -> Placement:
+    """A run on one of this process's devices: `"gpu"`, `"gpu:1"` or a `jax.Device`.
+
+    >>> fnn.parallel.one_device("cpu")
+    Placement(cpu: data=1)
+    """
+    found = arrays.find(device, local=True)
+    if len(found) > 1 and not (isinstance(device, str | None) and ":" not in (device or "")):
+        raise ArgumentError(f"expected one device; got {device!r}")
+    return data_parallel(found[:1])
+
+
+def data_parallel(devices: Devices = None) -> Placement:
+    """Each device holds the whole state, and takes a part of each batch.
+
+    `devices` is a platform such as `"gpu"`, some of it as in `"gpu:0,1"`, or a list. By default it
+    is every device of JAX's default platform, in every process. An absent one raises.
+
+    >>> fnn.parallel.data_parallel("cpu:0,1")
+    Placement(cpu: data=2)
+    """
+    return Placement(Mesh(np.array(arrays.find(devices)), ("data",)))
+
+
+def fully_sharded(devices: Devices = None) -> Placement:
+    """As `data_parallel`, but each device holds only a part of the parameters and slots."""
+    return Placement(data_parallel(devices).mesh, fully_sharded=True)
+
+
+def tensor_parallel(
+    rules: Rules, devices: Devices = None, *, size: int | None = None, fully_sharded: bool = False
+) -> Placement:
+    """Splits parameters over the axis `"model"`, of `size` devices, and batches over the rest.
+
+    `size` is all the devices by default. See `Placement` for `rules` and `fully_sharded`.
+
+    >>> rules = {"**/up/weight": jax.P(None, "model"), "**/down/weight": jax.P("model")}
+    >>> fnn.parallel.tensor_parallel(rules, "cpu:0,1,2,3", size=2)
+    Placement(cpu: data=2, model=2, 2 rules)
+    """
+    found = arrays.find(devices)
+    size = len(found) if size is None else check_int("size", size)
+    if len(found) % size:
+        raise ArgumentError(f"size={size} must divide the number of devices, {len(found)}")
+    mesh = Mesh(np.array(found).reshape(-1, size), ("data", "model"))
+    return Placement(mesh, rules, fully_sharded=fully_sharded)
+
+
+def check_placement(placement: Placement | None) -> Placement | None:
+    if placement is None and jax.process_count() > 1:
+        raise ArgumentError(
+            "in a cluster, pass a placement: fnn.parallel.data_parallel() to work together, or "
+            "fnn.parallel.one_device() for each process to work alone"
+        )
+    if not isinstance(placement, Placement | None):
+        raise ArgumentError(
+            f"expected a placement such as fnn.parallel.data_parallel(); got {placement!r}"
+        )
+    return placement
+
+
+def group_of(placement: Placement | None) -> Group:
+    return Group(placement is not None and placement.mesh.is_multi_process)
+
+
+def replicated(placement: Placement) -> NamedSharding:
+    return NamedSharding(placement.mesh, PartitionSpec())
+
+
+def put_whole(placement: Placement | None, tree: Tree) -> Tree:
+    """All of `tree` on each device."""
+    if placement is None:
+        return jax.device_put(tree)
+    return jax.tree.map(lambda leaf: arrays.put(leaf, replicated(placement)), tree)
+
+
+def split_batch(placement: Placement | None, batch: Tree) -> Tree:
+    """Inside jit, split the rows over the devices. XLA masks the rest where they do not divide."""
+    if placement is None:
+        return batch
+    shardings = jax.tree.map(lambda x: (_by_rows if np.ndim(x) else replicated)(placement), batch)
+    return jax.lax.with_sharding_constraint(batch, shardings)
+
+
+def hold(placement: Placement | None, state: Tree) -> Tree:
+    """Inside jit, keep a state in its shards."""
+    if placement is None:
+        return state
+    return jax.lax.with_sharding_constraint(state, placement.shardings(state))
+
+
+def _by_rows(placement: Placement) -> NamedSharding:
+    return NamedSharding(placement.mesh, PartitionSpec("data"))
+
+
+def _axes(spec: Any) -> list[str]:
+    return jax.tree.leaves(list(spec))

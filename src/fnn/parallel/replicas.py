@@ -1,0 +1,56 @@
+"""Code that runs once for each replica, under `jax.shard_map` or a named `jax.vmap`."""
+
+from typing import Any, Literal, TypeAlias, get_args
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from fnn.core.errors import ArgumentError, check_choice
+from fnn.core.paths import Tree
+
+Aggregation: TypeAlias = Literal["none", "sum", "mean", "first"]
+
+
+def aggregate(tree: Tree, how: Aggregation, axis_name: str = "data") -> Tree:
+    """Give every replica the sum, the mean, or the first replica's value of each array.
+
+    `"none"` leaves each its own. A sum or mean of an array that is the same everywhere raises,
+    since that is what a gradient looks like that `jax.shard_map` has already summed.
+
+    >>> jax.vmap(lambda x: fnn.parallel.aggregate(x, "mean"), axis_name="data")(jnp.arange(2.0))
+    Array([0.5, 0.5], dtype=float32)
+    """
+    check_choice("how", how, get_args(Aggregation))
+    if how == "none":
+        return tree
+    replica_count(axis_name)  # which checks the name
+    index = lax.axis_index(axis_name)
+
+    def combine(keys: Any, x: jax.Array) -> jax.Array:
+        x = jnp.asarray(x)
+        if how == "first":
+            return jnp.asarray(lax.psum(jnp.where(index == 0, x, 0), axis_name), x.dtype)
+        if axis_name in _varying(index) - _varying(x):
+            raise ArgumentError(
+                f"tree{jax.tree_util.keystr(keys)} is already the same in every replica. JAX sums "
+                "the gradient of a replicated parameter itself, so aggregate the loss instead, or "
+                f"differentiate at jax.lax.pcast(params, {axis_name!r}, to='varying')."
+            )
+        return jnp.asarray(lax.psum(x, axis_name) if how == "sum" else lax.pmean(x, axis_name))
+
+    return jax.tree.map_with_path(combine, tree)
+
+
+def replica_count(axis_name: str) -> int:
+    try:
+        return lax.axis_size(axis_name)
+    except NameError:
+        raise ArgumentError(
+            f"there is no axis named {axis_name!r} here; it needs jax.shard_map or a named "
+            "jax.vmap. Under a placement, a step already sees the whole batch."
+        ) from None
+
+
+def _varying(x: jax.Array) -> frozenset[str]:
+    return frozenset(jax.typeof(x).manual_axis_type.varying)

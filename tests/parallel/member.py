@@ -1,0 +1,55 @@
+"""One of two processes that `test_cluster.py` starts."""
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import fnn
+
+fnn.parallel.initialize()
+
+from tests.support import CLASSIFICATION, assert_close, blobs, stateful_net  # noqa: E402
+
+INDEX, SGD = jax.process_index(), optax.sgd(0.1)
+both, alone = fnn.parallel.data_parallel(), fnn.parallel.one_device()
+x, y = blobs(27)
+
+
+def fit(data, placement=both, **options):
+    return fnn.fit(
+        stateful_net(), CLASSIFICATION, SGD, data, placement=placement, progress=False, **options
+    )[0]
+
+
+def assert_trains_like(data, whole):
+    got, expected = fit(data), fit(whole, alone)
+    assert_close((got.params, got.buffers), (expected.params, expected.buffers), 1e-4)
+
+
+class Watched:
+    shape, read = x.shape, set()
+
+    def __getitem__(self, rows):
+        self.read.update(rows.tolist())
+        return x[rows]
+
+
+both.put_batch(Watched(), [5, 6, 7, 8])
+assert Watched.read == [{5, 6}, {7, 8}][INDEX]
+
+assert_trains_like(*[fnn.data.Batches((x, y), 8, shuffle=True)] * 2)
+whole = [*fnn.data.Batches((x, y), 8, drop_last=True)]
+shares = [jax.tree.map(lambda a: np.split(a, 2)[INDEX], batch) for batch in whole]
+assert_trains_like([*map(both.put_share, shares)], whole)
+assert fit(whole, callbacks=[fnn.Every(2, lambda run: INDEX and run.stop())]).step == 2
+
+for data, options, message in [
+    (shares, {}, "differ in the first batch"),
+    (whole[: 2 + INDEX], {}, "differ in the number"),
+    (fnn.data.Batches((x, y), 8, shuffle=True, seed=INDEX), {}, "differ in data"),
+    (whole, {"seed": INDEX}, "differ in the key"),
+    (whole, {"placement": None}, "in a cluster, pass a placement"),
+]:
+    with pytest.raises(ValueError, match=message):
+        fit(data, **options)
