@@ -19,6 +19,7 @@ from fnn.store.transferring import transfer
 from fnn.store.weights import load, save
 from fnn.train.callbacks import EarlyStopping, Every
 from fnn.train.evaluation import evaluate
+from fnn.train.events import TensorBoard
 from fnn.train.history import History
 from fnn.train.loop import fit
 from fnn.train.objectives import supervised
@@ -56,6 +57,7 @@ __all__ = [
     "Module",
     "Params",
     "Run",
+    "TensorBoard",
     "TrainState",
     "Weighted",
     "add_lora",

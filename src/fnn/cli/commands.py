@@ -1,17 +1,18 @@
 """The commands. Results go to standard output; progress and errors go to standard error."""
 
+import functools
 import sys
 import warnings
 from pathlib import Path
-from typing import Annotated, Any, TextIO
+from typing import Annotated, TextIO
 
 import jax
-import numpy as np
 import typer
 
 from fnn import export, nn
-from fnn.cli import config, inputs, inspection, recipes, training
+from fnn.cli import config, inspection, predicting, recipes, sources, training
 from fnn.cli.folder import RunFolder, to_json
+from fnn.cli.preprocessing import measure
 from fnn.core.errors import ArgumentError, Error
 from fnn.core.files import write_text
 from fnn.core.module import predict
@@ -36,7 +37,10 @@ Averaged = Annotated[bool, typer.Option("--averaged", help="Use the weights' mov
 @app.command("train")
 def train_command(
     name: Annotated[
-        str, typer.Argument(metavar="CONFIG", help="A TOML file, or mnist, housing or line.")
+        str,
+        typer.Argument(
+            metavar="CONFIG", help="A TOML file, or table, images, mnist, housing or line."
+        ),
     ],
     *,
     out: Annotated[
@@ -56,7 +60,13 @@ def train_command(
     folder = RunFolder(out or (path.parent if own_config else Path("runs", path.stem)))
     chosen = config.read(path, settings or ())
     try:
-        history = training.train(chosen, folder, resume=resume, overwrite=overwrite)
+        history = training.train(
+            chosen,
+            folder,
+            functools.partial(say, stream=sys.stderr),
+            resume=resume,
+            overwrite=overwrite,
+        )
     except Interrupted as interrupted:
         complain("interrupted", f"{interrupted}. Run the same command with --resume to go on.")
         raise typer.Exit(128 + interrupted.signal) from None
@@ -70,8 +80,13 @@ def eval_command(run: Run, *, json: Json = False, averaged: Averaged = False) ->
     folder = RunFolder(run)
     model, params, buffers = folder.trained(averaged=averaged)
     settings = folder.config()
-    data = Batches(inputs.load(settings.data)[1], settings.train.batch_size)
-    metrics = evaluate(model, recipes.objective(folder.preprocessing()), (params, buffers), data)
+    preprocessing, (examples, held_out) = folder.preprocessing(), sources.load(settings.data)
+    if held_out is None:
+        raise ArgumentError(f"{run} has no held-out data, since data.validation is 0")
+    if not preprocessing.fits(measure(settings, examples)):
+        raise ArgumentError(f"{settings.data.path} has changed since {run} was trained on it")
+    data = Batches(held_out, settings.train.batch_size)
+    metrics = evaluate(model, recipes.objective(settings, preprocessing), (params, buffers), data)
     say(to_json(metrics) if json else format_row(metrics))
 
 
@@ -79,7 +94,8 @@ def eval_command(run: Run, *, json: Json = False, averaged: Averaged = False) ->
 def predict_command(
     run: Run,
     files: Annotated[
-        list[Path], typer.Argument(metavar="FILE...", help="Images, or CSV files with a header.")
+        list[Path],
+        typer.Argument(metavar="FILE...", help="Images, tables with a header, or arrays."),
     ],
     *,
     json: Json = False,
@@ -90,22 +106,10 @@ def predict_command(
     folder = RunFolder(run)
     model, params, buffers = folder.trained(averaged=averaged)
     preprocessing = folder.preprocessing()
-    origins, x = preprocessing.read(files, invert=invert)
-    if preprocessing.columns is None:
-        for file in np.array(files)[np.median(x, (1, 2, 3)) > 200]:
-            warnings.warn(f"{file} is mostly light, unlike the data; try --invert", stacklevel=1)
-    forward = jax.jit(lambda p, b, x: predict(model, p, b, preprocessing(x)))
-    outputs = np.concatenate([forward(params, buffers, part) for part in Batches(x, 256)])
-    classes = preprocessing.classes
-    outputs = np.asarray(jax.nn.softmax(outputs)) if classes else outputs
-    for origin, output in zip(origins, outputs, strict=True):
-        result: dict[str, Any] = {"prediction": float(output[0])}
-        text = f"{output[0]:.6g}"
-        if classes:
-            label = int(output.argmax())
-            result = {"label": label, "class": classes[label], "probability": float(output[label])}
-            text = f"{classes[label]} ({output[label]:.1%})"
-        say(to_json(origin | result) if json else f"{':'.join(map(str, origin.values()))}: {text}")
+    forward = jax.jit(lambda p, b, x: preprocessing.restore(predict(model, p, b, preprocessing(x))))
+    trained = functools.partial(forward, params, buffers)
+    for result in predicting.results(trained, preprocessing, files, invert):
+        say(to_json(result) if json else predicting.format_result(result))
 
 
 @app.command("export")
@@ -123,16 +127,16 @@ def export_command(
         raise ArgumentError(f"{file} exists; pass --overwrite to replace it")
     folder = RunFolder(run)
     settings, preprocessing = folder.config(), folder.preprocessing()
-    x = np.zeros((1, *preprocessing.shape), np.float32)
+    x, y = preprocessing.example()
     program: export.FrozenProgram | export.TrainingProgram
     if training:
-        model = recipes.model(settings.model, preprocessing)
-        y = np.zeros(1, np.int32) if preprocessing.classes else np.zeros((1, 1), np.float32)
+        model = recipes.model(settings, preprocessing)
+        objective = recipes.objective(settings, preprocessing)
         optimizer = recipes.optimizer(settings.optimizer)
-        program = export.training(model, recipes.objective(preprocessing), optimizer, (x, y))
+        program = export.training(model, objective, optimizer, (x, y))
     else:
         model, params, buffers = folder.trained(averaged=averaged)
-        whole = nn.Sequential(preprocess=preprocessing, model=model)
+        whole = nn.Sequential(preprocess=preprocessing, model=model, restore=preprocessing.restore)
         program = export.inference(whole, {"model": params}, x, buffers={"model": buffers})
     if text:
         write_text(file, program.text())

@@ -1,124 +1,23 @@
-"""The config schema, and reading a config from TOML."""
+"""Reading a config from TOML and the command line."""
 
+import contextlib
+import os
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Any
 
 import pydantic
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from fnn.cli import schema
+from fnn.cli.schema import Config
 from fnn.core.errors import ArgumentError, FileError, nearest
-from fnn.parallel.cluster import Scheduler
 
 BUNDLED = Path(__file__).with_name("configs")
 MAX_BYTES = 2**16
-
-Share = Annotated[float, Field(ge=0, lt=1)]
-
-# The keys that only some optimizers take.
-OPTIMIZER_KEYS = {
-    "sgd": (),
-    "momentum": ("momentum", "slot_dtype"),
-    "nesterov": ("momentum", "slot_dtype"),
-    "adagrad": ("eps", "initial_accumulator"),
-    "adam": ("b1", "b2", "eps", "slot_dtype"),
-    "adamw": ("b1", "b2", "eps", "slot_dtype"),
-    "adam_v1": ("b1", "b2", "eps", "slot_dtype"),
-}
-
-
-class Section(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-    @pydantic.field_validator("*", mode="before")
-    @classmethod
-    def _refuse_booleans_as_numbers(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
-        if (
-            isinstance(value, bool)
-            and cls.model_fields[str(info.field_name)].annotation is not bool
-        ):
-            raise ValueError(f"cannot be {str(value).lower()}")
-        return value
-
-
-class Data(Section):
-    name: Literal["mnist-sample", "mnist", "fashion-mnist", "housing", "line"]
-    path: str | None = None
-    standardize: bool = True
-
-    @pydantic.model_validator(mode="after")
-    def _check_path(self) -> Self:
-        if self.path is not None and self.name in ("mnist-sample", "line"):
-            raise ValueError(f"{self.name} ships with fnn and takes no path; set data.name too")
-        return self
-
-
-class Model(Section):
-    name: Literal["lenet", "linear"]
-
-
-class Schedule(Section):
-    name: Literal["polynomial"] = "polynomial"
-    decay_steps: Annotated[float, Field(ge=1)]
-    end: NonNegativeFloat = 1e-4
-    power: NonNegativeFloat = 1.0
-    cycle: bool = False
-
-
-class Optimizer(Section):
-    name: Literal["sgd", "momentum", "nesterov", "adagrad", "adam", "adamw", "adam_v1"] = "adam"
-    learning_rate: PositiveFloat = 1e-3
-    schedule: Schedule | None = None
-    momentum: Share | None = None
-    b1: Share | None = None
-    b2: Share | None = None
-    eps: NonNegativeFloat | None = None
-    initial_accumulator: PositiveFloat | None = None
-    slot_dtype: Literal["float32", "bfloat16", "float16"] | None = None
-    weight_decay: NonNegativeFloat | None = None
-    decay_only: str | list[str] | None = None
-    clip_norm: PositiveFloat | None = None
-    freeze: str | list[str] | None = None
-    ema_decay: Share | None = None
-
-    @pydantic.model_validator(mode="after")
-    def _check_keys_apply(self) -> Self:
-        special = {key for keys in OPTIMIZER_KEYS.values() for key in keys}
-        for key in sorted(special - {*OPTIMIZER_KEYS[self.name]}):
-            if getattr(self, key) is not None:
-                users = ", ".join(name for name, keys in OPTIMIZER_KEYS.items() if key in keys)
-                raise ValueError(f"{key} has no effect on {self.name}; it is for {users}")
-        if self.decay_only is not None and self.weight_decay is None:
-            raise ValueError("decay_only needs weight_decay")
-        return self
-
-
-class Train(Section):
-    epochs: PositiveInt = 1
-    max_steps: PositiveInt | None = None
-    batch_size: PositiveInt = 64
-    microbatches: PositiveInt = 1
-    seed: Annotated[NonNegativeInt, Field(lt=2**31)] = 0
-    shuffle: bool = True
-    patience: PositiveInt | None = None
-    checkpoint_every: PositiveInt | None = None
-    max_to_keep: PositiveInt = 5
-    keep_best: bool = False
-
-
-class Parallel(Section):
-    placement: Literal["one_device", "data_parallel", "fully_sharded"] | None = None
-    devices: str | None = None
-    scheduler: Scheduler | None = None
-
-
-class Config(Section):
-    data: Data
-    model: Model
-    optimizer: Optimizer = Optimizer()
-    train: Train = Train()
-    parallel: Parallel = Parallel()
+MAX_DEPTH = 16
+# The parser's time and memory grow with the square of the parts of a dotted key.
+_MAX_DOTS = 256
 
 
 def locate(name: str) -> Path:
@@ -136,11 +35,9 @@ def read(path: Path, settings: Sequence[str] = ()) -> Config:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise ValueError(f"a config may have at most {MAX_BYTES:,} bytes")
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        table = _parse(path.read_text(encoding="utf-8-sig"))
     except UnicodeError:
         raise FileError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    except RecursionError:
-        raise FileError(f"cannot read {path}: it is nested too deeply") from None
     except ValueError as error:
         raise FileError(f"cannot read {path}: {error}") from None
     _anchor_data_path(table, path.parent)
@@ -162,51 +59,71 @@ def flat(table: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
+def _parse(text: str) -> dict[str, Any]:
+    too_deep = ValueError(f"it is nested more than {MAX_DEPTH} deep")
+    if any(line.count(".") > _MAX_DOTS for line in text.splitlines()):
+        raise ValueError(f"it is nested too deeply: a line may have at most {_MAX_DOTS} dots")
+    try:
+        table = tomllib.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    level: list[Any] = [table]
+    for _ in range(MAX_DEPTH + 1):
+        level = [item.values() if isinstance(item, dict) else item for item in level]
+        level = [item for items in level for item in items if isinstance(item, dict | list)]
+    if level:
+        raise too_deep
+    return table
+
+
 def _anchor_data_path(table: dict[str, Any], folder: Path) -> None:
-    if isinstance(data := table.get("data"), dict) and isinstance(data.get("path"), str):
-        data["path"] = str((folder / Path(data["path"]).expanduser()).resolve())
+    for key in ("path", "target_path"):
+        if isinstance(data := table.get("data"), dict) and isinstance(data.get(key), str):
+            if not data[key].isprintable():
+                raise ArgumentError(
+                    f"data.{key} is {data[key]!r}, with a control character; in TOML, put a path "
+                    "that has backslashes in single quotes"
+                )
+            data[key] = os.path.realpath(folder / os.path.expanduser(data[key]))  # noqa: PTH111
 
 
 def _apply(table: dict[str, Any], setting: str) -> None:
     key, equals, text = (part.strip() for part in setting.partition("="))
-    if not equals or not key:
-        raise ArgumentError(f"--set takes KEY=VALUE, such as train.epochs=3; got {setting!r}")
+    if not equals or not key or key.count(".") > MAX_DEPTH:
+        raise ArgumentError(f"--set takes KEY=VALUE, such as train.epochs=3; got {setting!r:.80}")
     *parents, name = key.split(".")
     for parent in parents:
         table = table.setdefault(parent, {})
         if not isinstance(table, dict):
             raise ArgumentError(f"cannot set {key}: {parent} is a value, not a table")
-    if not text:
+    if not text and "args" in parents:
+        table.pop(name, None)
+    elif not text:
         table[name] = None
     elif text[0] in "[{\"'":
         try:
-            table[name] = tomllib.loads(f"value = {text}")["value"]
-        except (ValueError, RecursionError):
-            raise ArgumentError(f"cannot set {key}: {text} is not a TOML value") from None
+            table[name] = _parse(f"value = {text}")["value"]
+        except ValueError:
+            raise ArgumentError(
+                f"cannot set {key}: {text:.80} is not a TOML value. Write a list of names as "
+                f"""--set '{key}=["a", "b"]'"""
+            ) from None
     else:
         table[name] = text  # the schema converts it to the key's type
-
-
-def _keys(section: type[Section] = Config, prefix: str = "") -> dict[str, Any]:
-    """The type of every key."""
-    keys = {}
-    for name, field in section.model_fields.items():
-        keys[prefix + name] = field.annotation
-        for option in (field.annotation, *get_args(field.annotation)):
-            if isinstance(option, type) and issubclass(option, Section):
-                keys |= _keys(option, f"{prefix}{name}.")
-    return keys
+        if "args" in parents:  # which it does not know for a model's arguments
+            with contextlib.suppress(ValueError):
+                table[name] = _parse(f"value = {text}")["value"]
 
 
 def _explain(error: Any) -> str:
-    key, keys = ".".join(map(str, error["loc"])), _keys()
+    key, keys = ".".join(map(str, error["loc"])), schema.keys()
     if error["type"] == "extra_forbidden":
         namesakes = [known for known in keys if known.endswith(f".{error['loc'][-1]}")]
         return f"unknown config key {key!r}. Did you mean {nearest(key, namesakes or keys)}?"
     if error["type"] == "missing":
         return f"the config needs the key {key!r}"
     if error["type"] == "value_error":
-        return f"{key}: {error['ctx']['error']}"
+        return f"{key}: {error['ctx']['error']}".removeprefix(": ")
     message = f"{key} is {error['input']!r:.80}, but {error['msg'].removeprefix('Input ')}"
     if error["type"] == "literal_error":
         options = error["ctx"]["expected"].split("'")[1::2]

@@ -1,5 +1,6 @@
 """A run folder: the resolved config, the preprocessing, metrics, weights and checkpoints."""
 
+import importlib.util
 import json
 import math
 from pathlib import Path
@@ -8,12 +9,12 @@ from typing import Any
 import pydantic
 import tomli_w
 
-from fnn.cli import config as schema
-from fnn.cli import recipes
-from fnn.cli.inputs import Preprocessing
+from fnn.cli import config as configs
+from fnn.cli import recipes, schema
+from fnn.cli.preprocessing import Preprocessing
 from fnn.core.context import Buffers, Params
 from fnn.core.errors import ArgumentError, FileError
-from fnn.core.files import sweep, write_text
+from fnn.core.files import replacing, sweep, write_text
 from fnn.core.module import Module
 from fnn.store import shards
 from fnn.store.checkpoints import Checkpoints
@@ -22,7 +23,14 @@ from fnn.train.history import History
 
 # The keys that may change when a run resumes, since they alter no step that it has taken.
 _FREE_KEYS = {
-    *("data.path", "train.epochs", "train.max_steps", "train.patience"),
+    *(
+        "data.path",
+        "data.target_path",
+        "train.tensorboard",
+        "train.epochs",
+        "train.max_steps",
+        "train.patience",
+    ),
     *("train.checkpoint_every", "train.max_to_keep", "train.keep_best"),
     *("parallel.placement", "parallel.devices", "parallel.scheduler"),
 }
@@ -36,6 +44,8 @@ class RunFolder:
         self.metrics_file = path / "metrics.jsonl"
         self.weights_file = path / "weights.safetensors"
         self.checkpoint_folder = path / "checkpoints"
+        self.curves_file = path / "curves.png"
+        self.events_folder = path / "tensorboard"
         self._logged: int | None = None
 
     def check_free(self) -> None:
@@ -50,7 +60,7 @@ class RunFolder:
         if not self.config_file.exists():
             self.check_free()
             return
-        then, now = (schema.flat(c.model_dump(exclude_none=True)) for c in (self.config(), config))
+        then, now = (configs.flat(c.model_dump(exclude_none=True)) for c in (self.config(), config))
         for key in sorted({*then, *now} - _FREE_KEYS):
             if then.get(key) != now.get(key):
                 raise ArgumentError(
@@ -63,8 +73,9 @@ class RunFolder:
         for path in (c.path for c in Checkpoints(self.checkpoint_folder).listing()):
             path.unlink()
         shards.sweep(self.checkpoint_folder)
-        self.metrics_file.unlink(missing_ok=True)
-        self.weights_file.unlink(missing_ok=True)
+        events = self.events_folder.glob("events.out.tfevents.*.fnn")
+        for path in (self.metrics_file, self.weights_file, self.curves_file, *events):
+            path.unlink(missing_ok=True)
 
     def record(self, config: schema.Config, preprocessing: Preprocessing) -> None:
         sweep(self.path)
@@ -82,10 +93,16 @@ class RunFolder:
                 file.write(text)
         self._logged = len(history)
 
+    def draw(self, history: History) -> None:
+        """Write the learning curves, if the `plot` extra is installed."""
+        if history and importlib.util.find_spec("matplotlib"):
+            with replacing(self.curves_file) as written:
+                history.plot().savefig(written)
+
     def config(self) -> schema.Config:
         if not self.config_file.is_file():
             raise FileError(f"{self.path} is not a run folder: it has no config.toml")
-        return schema.read(self.config_file)
+        return configs.read(self.config_file)
 
     def preprocessing(self) -> Preprocessing:
         try:
@@ -95,7 +112,7 @@ class RunFolder:
             raise FileError(f"{self.preprocessing_file} is damaged: {problem}") from None
 
     def trained(self, *, averaged: bool) -> tuple[Module, Params, Buffers]:
-        model = recipes.model(self.config().model, self.preprocessing())
+        model = recipes.model(self.config(), self.preprocessing())
         if not self.weights_file.exists():
             raise FileError(f"{self.path} has no weights yet; finish it with fnn train --resume")
         weights = load(self.weights_file)

@@ -1,19 +1,26 @@
 """The model, the objective, the optimizer and the placement that a config names."""
 
-import math
+import functools
+import importlib
 import os
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import optax
 
-from fnn import losses, metrics, models, nn, optim, parallel
-from fnn.cli import config as schema
-from fnn.cli.inputs import Preprocessing
-from fnn.core.errors import ArgumentError
-from fnn.core.module import Module
+from fnn import losses, metrics, nn, optim, parallel
+from fnn.cli import architectures, schema
+from fnn.cli.preprocessing import Preprocessing
+from fnn.core.context import Context
+from fnn.core.effects import is_training, next_key
+from fnn.core.errors import ArgumentError, ShapeError
+from fnn.core.module import Module, predict
 from fnn.parallel import cluster
-from fnn.train.objectives import Objective, supervised
+from fnn.train.objectives import Entries, Objective, supervised
 
 _OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
     "sgd": optax.sgd,
@@ -26,21 +33,42 @@ _OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
 }
 
 
-def model(config: schema.Model, inputs: Preprocessing) -> Module:
-    if config.name == "lenet":
-        if inputs.shape != (28, 28, 1):
-            raise ArgumentError("model.name 'lenet' needs 28x28 images; for a table, use 'linear'")
-        return models.LeNet()
-    linear = nn.Linear(math.prod(inputs.shape), len(inputs.classes) if inputs.classes else 1)
-    return linear if len(inputs.shape) == 1 else nn.Sequential(flatten=nn.Flatten(), fc=linear)
+def model(config: schema.Config, preprocessing: Preprocessing) -> Module:
+    name, args = config.model.name, config.model.args or {}
+    if name in architectures.BY_NAME:
+        build = functools.partial(
+            architectures.BY_NAME[name], preprocessing.shape, preprocessing.outputs
+        )
+    elif isinstance(found := _imported(name), type) and issubclass(found, Module):
+        build = functools.partial(found)
+    else:
+        raise ArgumentError(f"model.name: {name} is not a subclass of fnn.Module")
+    try:
+        built: Module = build(**args)
+    except TypeError as error:
+        raise ArgumentError(f"cannot build {name} from model.args: {error}") from error
+    if name not in architectures.BY_NAME and not config.train.objective:
+        _check_outputs(built, preprocessing, name)
+    return built
 
 
-def objective(inputs: Preprocessing) -> Objective:
+def objective(config: schema.Config, preprocessing: Preprocessing) -> Objective:
     """The objective on raw batches. Images so stay bytes in memory, a quarter of the size."""
-    measures = supervised(losses.squared_error)
-    if inputs.classes:
+    measures: Objective = supervised(functools.partial(_squared_error, preprocessing))
+    if config.train.objective:
+        if not callable(measures := _imported(config.train.objective)):
+            raise ArgumentError(f"train.objective: {config.train.objective} is not a function")
+    elif preprocessing.classes:
         measures = supervised(losses.cross_entropy, accuracy=metrics.accuracy)
-    return lambda model, batch: measures(model, (inputs(batch[0]), batch[1]))
+    augment = _augmentation(config.data, preprocessing.shape)
+
+    def on_raw(model: Module, batch: Any) -> Entries:
+        x, y = batch
+        if augment and is_training(model):
+            x, _ = augment.run({}, Context(train=True, key=next_key(model)), x)
+        return measures(model, (preprocessing(x), y))
+
+    return on_raw
 
 
 def optimizer(config: schema.Optimizer) -> optax.GradientTransformation:
@@ -81,3 +109,49 @@ def placement(config: schema.Parallel) -> parallel.Placement | None:
     if config.placement == "data_parallel" or clustered:
         return parallel.data_parallel(config.devices)
     return parallel.one_device(config.devices) if config.devices else None
+
+
+def _squared_error(preprocessing: Preprocessing, outputs: jax.Array, y: jax.Array) -> jax.Array:
+    """In the targets' units, with the gradient of standardized ones, which any rate suits."""
+    offset, scale = jnp.array(preprocessing.target_offset), jnp.array(preprocessing.target_scale)
+    errors = losses.squared_error(outputs, (y - offset) / scale)
+    held = jax.lax.stop_gradient(errors)
+    return held * scale**2 + (errors - held)
+
+
+def _augmentation(config: schema.Data, shape: tuple[int, ...]) -> Module | None:
+    if not (config.crop or config.flip):
+        return None
+    if len(shape) != 3:
+        raise ArgumentError(f"data.crop and data.flip are for images; the data has shape {shape}")
+    return nn.Sequential(
+        crop=nn.RandomCrop((shape[0], shape[1]), padding=config.crop),
+        flip=nn.RandomFlip() if config.flip else nn.Identity(),
+    )
+
+
+def _imported(name: str) -> Any:
+    """What `package.module:Name` stands for. The working folder is searched too."""
+    module, attribute = name.split(":")
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.append(here)
+    try:
+        found = importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ArgumentError(f"cannot import {name}: {error}, here or installed") from error
+    if not hasattr(found, attribute):
+        raise ArgumentError(f"cannot import {name}: {found!r} has no {attribute!r}")
+    return getattr(found, attribute)
+
+
+def _check_outputs(model: Module, preprocessing: Preprocessing, name: str) -> None:
+    def forward(key: jax.Array, x: jax.Array) -> Any:
+        return predict(model, model.init(key), model.init_buffers(), preprocessing(x))
+
+    output = jax.eval_shape(forward, jax.random.key(0), preprocessing.example()[0])
+    shape, count = getattr(output, "shape", None), preprocessing.outputs
+    if shape != (1, count):
+        raise ShapeError(
+            f"for this data, {name} must return shape (batch, {count}); for a batch of 1 it "
+            f"returns {shape or type(output).__name__}"
+        )

@@ -1,27 +1,40 @@
 """What `fnn train` does."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 
 from fnn import optim
-from fnn.cli import inputs, recipes
-from fnn.cli.config import Config
+from fnn.cli import recipes, sources
 from fnn.cli.folder import RunFolder
+from fnn.cli.preprocessing import measure
+from fnn.cli.schema import Config
 from fnn.data.batches import Batches
+from fnn.data.dataset import Dataset
 from fnn.parallel.placement import group_of
 from fnn.store.checkpoints import Checkpoints, claim
 from fnn.store.weights import save
 from fnn.train.callbacks import Callback, EarlyStopping
+from fnn.train.events import TensorBoard
 from fnn.train.history import History
 from fnn.train.loop import fit
 from fnn.train.state import TrainState
+from fnn.train.step import compute_gradients
 
 
-def train(config: Config, folder: RunFolder, *, resume: bool, overwrite: bool) -> History:
+def train(
+    config: Config,
+    folder: RunFolder,
+    report: Callable[[str], None],
+    *,
+    resume: bool,
+    overwrite: bool,
+) -> History:
     placement = recipes.placement(config.parallel)
     group = group_of(placement)
-    group.check_equal(config.model_dump(exclude={"data": {"path"}}), "their configs")
+    group.check_equal(config.model_dump(exclude={"data": {"path", "target_path"}}), "their configs")
     if resume:
         group.first(lambda: folder.check_resumable(config))
     elif not overwrite:
@@ -29,18 +42,28 @@ def train(config: Config, folder: RunFolder, *, resume: bool, overwrite: bool) -
 
     # All that can fail for a reason in the config comes before the folder is touched.
     settings = config.train
-    examples, held_out = inputs.load(config.data)
-    preprocessing = inputs.fit_preprocessing(config.data, examples)
-    model, optimizer = (
-        recipes.model(config.model, preprocessing),
-        recipes.optimizer(config.optimizer),
+    examples, held_out = sources.load(config.data)
+    preprocessing = measure(config, examples)
+    model, objective = (
+        recipes.model(config, preprocessing),
+        recipes.objective(config, preprocessing),
     )
+    optimizer = recipes.optimizer(config.optimizer)
     state = TrainState.create(model, optimizer, jax.random.key(settings.seed), placement=placement)
-    data = Batches(examples, settings.batch_size, shuffle=settings.shuffle, seed=settings.seed)
-    validation = Batches(held_out, settings.batch_size)
+    data = Batches(
+        examples.arrays, settings.batch_size, shuffle=settings.shuffle, seed=settings.seed
+    )
+    validation = held_out and Batches(held_out, settings.batch_size)
     callbacks: list[Callback] = [lambda run: group.first(lambda: folder.log(run.history))]
     if settings.patience:
         callbacks.append(EarlyStopping(patience=settings.patience))
+    if settings.tensorboard:
+        callbacks.append(TensorBoard(folder.events_folder))
+    if overwrite:  # a model or objective that cannot run must not cost the old run
+        compute = functools.partial(compute_gradients, model, objective)
+        jax.eval_shape(compute, state, next(data.epoch(0)))
+    if group.index == 0:
+        report(_overview(examples, len(held_out[0]) if held_out else 0))
 
     def begin() -> None:
         claim(checkpoints)
@@ -55,7 +78,7 @@ def train(config: Config, folder: RunFolder, *, resume: bool, overwrite: bool) -
         group.first(begin)
         state, history = fit(
             model,
-            recipes.objective(preprocessing),
+            objective,
             optimizer,
             data,
             epochs=settings.epochs,
@@ -74,4 +97,13 @@ def train(config: Config, folder: RunFolder, *, resume: bool, overwrite: bool) -
         group.first(lambda: folder.record(config, preprocessing))
         group.first(lambda: folder.log(history, rewrite=True))
         save(folder.weights_file, weights)
+        group.first(lambda: folder.draw(history))
     return history
+
+
+def _overview(train: Dataset, held_out: int) -> str:
+    task = "regression"
+    if classes := train.classes:
+        task = f"{len(classes)} classes ({', '.join(classes[:10])}{', ...' * (len(classes) > 10)})"
+    shape = "x".join(map(str, train.inputs.shape[1:]))
+    return f"{len(train.inputs):,} examples of size {shape}, and {held_out:,} held out; {task}"

@@ -1,9 +1,11 @@
 """The errors fnn raises. Each also derives from the matching built-in."""
 
 import difflib
+import importlib
 import math
 import numbers
 from collections.abc import Iterable
+from typing import Any
 
 
 class Error(Exception):
@@ -47,6 +49,20 @@ class FileError(Error, OSError):
 
 class ClusterError(Error, RuntimeError):
     """Another process of the cluster failed, died or cannot be reached."""
+
+
+class ExtraError(Error, ImportError):
+    """An optional library is not installed."""
+
+
+def import_extra(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        library = module.partition(".")[0]
+        raise ExtraError(
+            f"this needs {library}, from fnn's {extra} extra: pip install {library}"
+        ) from error
 
 
 def nearest(word: str, options: Iterable[str], count: int = 1) -> str:

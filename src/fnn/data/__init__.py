@@ -1,8 +1,25 @@
-"""Batches, and readers for datasets."""
+"""Batches, and readers for your own files and for a few datasets."""
 
+from fnn.data.arrays import read_array
 from fnn.data.batches import Batches
+from fnn.data.dataset import Dataset
 from fnn.data.digits import fashion_mnist, mnist, mnist_sample
-from fnn.data.images import read_image
+from fnn.data.images import read_image, read_image_folder
 from fnn.data.regression import housing, line
+from fnn.data.splitting import split
+from fnn.data.tables import read_table
 
-__all__ = ["Batches", "fashion_mnist", "housing", "line", "mnist", "mnist_sample", "read_image"]
+__all__ = [
+    "Batches",
+    "Dataset",
+    "fashion_mnist",
+    "housing",
+    "line",
+    "mnist",
+    "mnist_sample",
+    "read_array",
+    "read_image",
+    "read_image_folder",
+    "read_table",
+    "split",
+]

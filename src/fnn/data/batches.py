@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from fnn.core.errors import ArgumentError, ShapeError, check_int
+from fnn.core.errors import ShapeError, check_int
 from fnn.core.paths import Tree, describe, flatten
+from fnn.data.rows import check_arrays, permutation
 from fnn.parallel.placement import Placement
 
 
@@ -39,11 +39,7 @@ class Batches:
         self.batch_size = check_int("batch_size", batch_size)
         self.seed = check_int("seed", seed, 0)
         self.shuffle, self.drop_last = shuffle, drop_last
-        self.arrays = jax.tree.map_with_path(_as_array, arrays, is_leaf=_is_list_of_values)
-        lengths = {path: len(array) for path, array in flatten(self.arrays).items()}
-        if len({*lengths.values()}) > 1:
-            raise ShapeError(f"the arrays must be equally long; their lengths are {lengths}")
-        self.examples: int = next(iter(lengths.values()), 0)
+        self.arrays, self.examples = check_arrays(arrays)
         if len(self) == 0:
             needed = f", and drop_last needs {batch_size}" if self.examples else ""
             raise ShapeError(f"the data is empty: it has {self.examples} examples{needed}")
@@ -66,12 +62,7 @@ class Batches:
 
 
 def order(data: Batches, epoch: int) -> NDArray[np.int32] | None:
-    if not data.shuffle:
-        return None
-    # NumPy promises that RandomState, unlike Generator, draws the same in every release.
-    random = np.random.RandomState(np.random.PCG64([data.seed, epoch]))
-    random.shuffle(rows := np.arange(data.examples, dtype=np.int32))
-    return rows
+    return permutation(data.examples, [data.seed, epoch]) if data.shuffle else None
 
 
 def read(
@@ -102,24 +93,3 @@ def settings(data: Batches) -> dict[str, Any]:
         "shape": " ".join(map(describe, arrays.values())),
         "fingerprint": fingerprint.hexdigest(),
     }
-
-
-def _is_list_of_values(node: Any) -> bool:
-    """Whether `node` is an array typed as lists of numbers, rather than a list of arrays."""
-    while isinstance(node, list) and node and isinstance(node[0], list):
-        node = node[0]
-    return isinstance(node, list) and (not node or np.isscalar(node[0]))
-
-
-def _as_array(keys: Any, leaf: Any) -> Any:
-    array = leaf if isinstance(leaf, jax.Array | np.memmap) else np.asarray(leaf)
-    name = f"arrays{jax.tree_util.keystr(keys)}"
-    if array.ndim == 0 or not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
-        raise ArgumentError(
-            f"{name} must be numbers with a row for each example; got {describe(array)}"
-        )
-    narrow = jax.dtypes.canonicalize_dtype(array.dtype)
-    narrowed = narrow != array.dtype and narrow.kind in "iu" and array.size
-    if narrowed and (array.min() < np.iinfo(narrow).min or array.max() > np.iinfo(narrow).max):
-        raise ArgumentError(f"{name} holds integers beyond {narrow}, which JAX would wrap around")
-    return array

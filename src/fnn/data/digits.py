@@ -8,16 +8,15 @@ import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fnn.core.errors import FileError
 from fnn.core.files import PathLike, replacing
+from fnn.data.dataset import Split
 from fnn.data.idx import read_idx
-
-Split: TypeAlias = tuple[NDArray[Any], NDArray[Any]]
 
 BUNDLED = Path(__file__).with_name("bundled")
 _FILES = ("train-images-idx3", "train-labels-idx1", "t10k-images-idx3", "t10k-labels-idx1")

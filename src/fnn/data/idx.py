@@ -34,7 +34,10 @@ def _parse(file: IO[bytes] | gzip.GzipFile) -> NDArray[Any]:
     size = math.prod(shape) * dtype.itemsize
     if size > MAX_BYTES:
         raise ValueError(f"its header claims {size:,} bytes, and the limit is {MAX_BYTES:,}")
-    data = file.read(size)
-    if len(data) < size or file.read(1):
+    data = bytearray()
+    while chunk := file.read(min(2**24, size + 1 - len(data))):
+        data += chunk
+    if len(data) != size:
         raise ValueError(f"its length does not fit the shape {shape} in its header")
-    return np.frombuffer(data, dtype).reshape(shape).astype(dtype.newbyteorder("="))
+    array = np.frombuffer(data, dtype).reshape(shape)
+    return array if dtype.isnative else array.byteswap(True).view(dtype.newbyteorder("="))

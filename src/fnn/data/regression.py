@@ -3,7 +3,8 @@
 import numpy as np
 
 from fnn.core.files import PathLike
-from fnn.data.digits import BUNDLED, Split
+from fnn.data.dataset import Split
+from fnn.data.digits import BUNDLED
 from fnn.data.tables import read_columns
 
 HOUSING_FEATURES = (

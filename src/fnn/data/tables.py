@@ -1,75 +1,168 @@
-"""Reading named number columns from a CSV file."""
+"""Reading a table's columns as numbers and labels."""
 
-import csv
 import re
+import warnings
 from collections.abc import Sequence
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fnn.core.errors import FileError
+from fnn.core.errors import ArgumentError, nearest
 from fnn.core.files import PathLike
+from fnn.data.cells import Cells, opened
+from fnn.data.dataset import Dataset, Task, check_classes, check_task, from_numbers
 
-_NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]+)?")
-_HEADER_LINES = 50
+_NUMBER = r"\s*[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?\s*"
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+def read_table(
+    path: PathLike,
+    target: str,
+    *,
+    features: str | Sequence[str] | None = None,
+    ignore: str | Sequence[str] = (),
+    task: Task | None = None,
+) -> Dataset:
+    """A CSV, TSV or Parquet file with a header. Names match in any letter case.
+
+    Args:
+        target: The column to predict.
+        features: The number columns to predict it from. By default, all the others.
+        ignore: Columns to leave out, such as identifiers and text.
+        task: By default, text and up to 20 different whole numbers are classes.
+
+    >>> _ = (folder / "pets.csv").write_text("Weight;Kind\\n4,5;cat\\n30;dog\\n3;cat\\n")
+    >>> table = fnn.data.read_table(folder / "pets.csv", "kind")
+    >>> table.inputs.tolist(), table.targets.tolist(), table.classes
+    ([[4.5], [30.0], [3.0]], [0, 1, 0], ('cat', 'dog'))
+    """
+    check_task(task)
+    chosen, ignored = _listed(features or ()), _listed(ignore)
+    with opened(path, [target, *chosen, *ignored]) as cells:
+        [goal], left_out = _find(cells, [target]), _find(cells, ignored)
+        if goal in (used := _find(cells, chosen)):
+            raise ArgumentError(f"{target!r} is the target, and cannot be a feature too")
+        if features is None:
+            used = _find(cells, [name for name in _named(cells, path) if name])
+        if not (used := [i for i in used if i not in (goal, *left_out)]):
+            raise ValueError(f"it has no column of features beside {cells.header[goal]!r}")
+        _drop_blank_rows(cells)
+        name = f"the column {cells.header[goal]!r}"
+        if _holds_labels(cells, goal, task):
+            inputs = _numbers(cells, used)
+            targets, classes = _labels(cells, goal, name)
+        else:
+            *inputs, values = _numbers(cells, [*used, goal], exact=goal)
+            targets, classes = from_numbers(values, task, name)
+        return Dataset(np.stack(inputs, 1), targets, classes, tuple(cells.header[i] for i in used))
 
 
 def read_columns(path: PathLike, names: Sequence[str]) -> NDArray[np.float32]:
-    """The columns called `names`, in that order, as `(rows, len(names))`.
-
-    The header is the first line that has all the names, in any letter case. It also tells which of
-    comma, semicolon, tab and bar is the delimiter. Other columns and empty rows are left out.
-    """
-    try:
-        with Path(path).open(encoding="utf-8-sig", newline="") as file:
-            lines = list(file)
-        first, delimiter, header = _find_header(lines, names)
-        columns = [header.index(name.casefold()) for name in names]
-        reader = csv.reader(lines[first + 1 :], delimiter=delimiter, skipinitialspace=True)
-        cells: dict[tuple[int, str], str] = {}
-        for row in (row for row in reader if "".join(row).strip()):
-            line = first + 1 + reader.line_num
-            if len(row) <= max(columns) or "".join(row[len(header) :]).strip():
-                raise ValueError(f"line {line} has {len(row)} cells, and the header {len(header)}")
-            cells |= {(line, name): row[i].strip() for name, i in zip(names, columns, strict=True)}
-        if not cells:
-            raise ValueError("it has no rows below its header")
-        return _numbers(cells, delimiter).reshape(-1, len(names))
-    except UnicodeError:
-        raise FileError(f"{path} is not UTF-8 text; save it as 'CSV UTF-8'") from None
-    except (OSError, ValueError, csv.Error) as error:
-        raise FileError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
+    """The number columns called `names`, in that order, as `(rows, len(names))`."""
+    with opened(path, names) as cells:
+        used = _find(cells, names)
+        _drop_blank_rows(cells)
+        return np.stack(_numbers(cells, used), 1)
 
 
-def _find_header(lines: list[str], names: Sequence[str]) -> tuple[int, str, list[str]]:
-    closest = list(names)
-    for number, line in enumerate(lines[:_HEADER_LINES]):
-        for delimiter in ",;\t|":
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            header = [cell.strip().casefold() for cell in cells]
-            if missing := [name for name in names if name.casefold() not in header]:
-                closest = min(closest, missing, key=len)
-            elif twice := [name for name in names if header.count(name.casefold()) > 1]:
-                raise ValueError(f"its header has the column {twice[0]} twice")
-            else:
-                return number, delimiter, header
-    raise ValueError(f"its header lacks the columns {', '.join(closest)}")
+def _listed(names: str | Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
 
 
-def _numbers(cells: dict[tuple[int, str], str], delimiter: str) -> NDArray[np.float32]:
-    # 1,234 can be either. A comma is decimal only if no number has a point, and one settles it.
-    commas = [text for text in cells.values() if "," in text]
-    settled = delimiter == ";" or not all(re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", t) for t in commas)
-    decimal_comma = settled and not any("." in text for text in cells.values())
-    values = []
-    for (line, name), text in cells.items():
-        where = f"line {line}, column {name}"
-        if not _NUMBER.fullmatch(text):
-            raise ValueError(f"{where}: expected a number, found {text!r}")
-        if "," in text and not decimal_comma:
-            raise ValueError(f"{where}: the comma in {text!r} may be decimal or mark thousands")
-        values.append(float(text.replace(",", ".")))
-        if abs(values[-1]) > float(np.finfo(np.float32).max):
-            raise ValueError(f"{where}: {text} is too large for float32")
-    return np.array(values, np.float32)
+def _find(cells: Cells, names: Sequence[str]) -> list[int]:
+    """The position of each column. Letter case counts only where two names differ in no more."""
+    places: dict[str, list[int]] = {}
+    for i, name in enumerate(cells.header):
+        places.setdefault(name.casefold(), []).append(i)
+    if missing := [name for name in names if name.strip().casefold() not in places]:
+        raise ValueError(
+            f"its header lacks {', '.join(map(repr, missing[:20]))}; the nearest that it has is "
+            f"{nearest(missing[0], cells.header):.80}"
+        )
+    found = []
+    for name in map(str.strip, names):
+        alike = places[name.casefold()]
+        if len(exact := [i for i in alike if cells.header[i] == name] or alike) > 1:
+            raise ValueError(f"its header has the column {name!r} twice")
+        found += exact
+    return found
+
+
+def _named(cells: Cells, path: PathLike) -> list[str]:
+    """The header, with a warning for a column that has no name, as pandas' index has not."""
+    for i, name in enumerate(cells.header):
+        if not name and _first(cells, f"SELECT 1 FROM cells WHERE trim(c{i}) != ''"):
+            warnings.warn(f"left out column {i + 1} of {path}, which has no name", stacklevel=3)
+    return [name for name in cells.header if not name.startswith("__index_level_")]
+
+
+def _drop_blank_rows(cells: Cells) -> None:
+    if cells.delimiter:
+        everything = ", ".join(f"c{i}" for i in range(len(cells.header)))
+        cells.database.execute(f"DELETE FROM cells WHERE trim(concat({everything})) = ''")
+    if not _first(cells, "SELECT 1 FROM cells"):
+        raise ValueError("it has no rows below its header")
+
+
+def _holds_labels(cells: Cells, column: int, task: Task | None) -> bool:
+    """A column that is mostly numbers is a number column with mistakes, not a set of labels."""
+    query = f"SELECT avg(regexp_full_match(c{column}, '{_NUMBER}')::INT) FROM cells"
+    numeric = _first(cells, query)[0] or 0
+    if task is None and numeric < 0.5:  # such as $1,200 or 12 %
+        query = rf"SELECT avg(regexp_full_match(c{column}, '[^\pL]*\d[^\pL]*')::INT) FROM cells"
+        numeric = _first(cells, query)[0] or 0
+    return task != "regression" and numeric < (1 if task else 0.5)
+
+
+def _labels(cells: Cells, column: int, name: str) -> tuple[NDArray[Any], tuple[str, ...] | None]:
+    if empty := _first(cells, f"SELECT line FROM cells WHERE trim(coalesce(c{column}, '')) = ''"):
+        raise ValueError(f"row {empty[0]}, column {cells.header[column]!r} is empty")
+    texts = cells.database.sql(f"SELECT trim(c{column}) AS text FROM cells").fetchnumpy()["text"]
+    positions = {text: i for i, text in enumerate(sorted({*texts}))}
+    if len(positions) == len(texts) > 20:
+        raise ValueError(f"{name} has another text in every row, so it names no classes")
+    labels = np.fromiter(map(positions.get, texts), np.int32, len(texts))
+    return labels, check_classes([*positions], name)
+
+
+def _numbers(cells: Cells, columns: Sequence[int], exact: int | None = None) -> list[NDArray[Any]]:
+    """Each column in float32, or the `exact` one in float64."""
+    comma = "." if _has_decimal_commas(cells, columns) else "?"
+    # DuckDB would read 1_000 as a number. NaN and infinity are caught below.
+    casts = (f"TRY_CAST(translate(c{i}, ',_', '{comma}?') AS DOUBLE)" for i in columns)
+    listed = ", ".join(f"coalesce({cast}, 'nan') AS n{i}" for i, cast in enumerate(casts))
+    found = [*cells.database.sql(f"SELECT {listed} FROM cells").fetchnumpy().values()]
+    for place, i in enumerate(columns):
+        if (bad := ~(abs(found[place]) <= _LARGEST)).any():
+            line, text = _first(cells, f"SELECT line, c{i} FROM cells OFFSET {bad.argmax()}")
+            hint = ". If the column is no feature, ignore it" if bad.all() and i != exact else ""
+            raise ValueError(f"row {line}, column {cells.header[i]!r} {_fault(text or '')}{hint}")
+        found[place] = found[place] if i == exact else found[place].astype(np.float32)
+    return found
+
+
+def _has_decimal_commas(cells: Cells, columns: Sequence[int]) -> bool:
+    """1,234 can be either. A comma is decimal only if no number has a point, and one settles it."""
+    row = f"concat_ws(' ', {', '.join(f'c{i}' for i in columns)})"
+    unlike_thousands = rf"regexp_replace({row}, '\b[1-9]\d{{0,2}},\d{{3}}\b', '', 'g')"
+    settled = cells.delimiter == ";" or _first(
+        cells, f"SELECT 1 FROM cells WHERE contains({unlike_thousands}, ',')"
+    )
+    points = rf"SELECT 1 FROM cells WHERE regexp_matches({row}, '\.\d')"
+    return bool(settled and not _first(cells, points))
+
+
+def _fault(text: str) -> str:
+    if not text.strip():
+        return "is empty"
+    if re.fullmatch(_NUMBER, text, re.ASCII):
+        if "," in text and "e" not in text.lower():
+            return f"has {text!r:.80}, whose comma may be decimal or mark thousands"
+        return f"has {text!r:.80}, which is too large for float32"
+    return f"has {text!r:.80}, which is not a number"
+
+
+def _first(cells: Cells, query: str) -> Any:
+    return cells.database.sql(f"{query} LIMIT 1").fetchone()

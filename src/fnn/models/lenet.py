@@ -6,6 +6,7 @@ import jax
 from jax.typing import ArrayLike
 
 from fnn import nn
+from fnn.core.errors import check_int
 from fnn.core.module import Module
 from fnn.init import Normal
 from fnn.interop.torch_weights import Convention
@@ -13,7 +14,7 @@ from fnn.ops import max_pool
 
 
 class LeNet(Module):
-    """From images of shape `(..., 28, 28, 1)` to logits of shape `(..., 10)`.
+    """From images of shape `(..., 28, 28, 1)` to logits of shape `(..., classes)`.
 
     >>> model = fnn.models.LeNet()
     >>> model.apply(model.init(jax.random.key(0)), jnp.zeros((2, 28, 28, 1))).shape
@@ -22,10 +23,11 @@ class LeNet(Module):
 
     _torch = Convention(flattened={"fc": 50})
 
-    def __init__(self) -> None:
+    def __init__(self, classes: int = 10) -> None:
         self.conv1 = nn.Conv2d(1, 20, 5)
         self.conv2 = nn.Conv2d(20, 50, 5)
-        self.fc = nn.Linear(800, 10, weight_init=Normal(0.0, math.sqrt(2 / (800**2 * 10))))
+        spread = math.sqrt(2 / (800**2 * check_int("classes", classes)))
+        self.fc = nn.Linear(800, classes, weight_init=Normal(0.0, spread))
 
     def __call__(self, images: ArrayLike) -> jax.Array:
         x = max_pool(jax.nn.relu(self.conv1(images)), (2, 2))

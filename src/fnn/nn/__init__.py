@@ -2,6 +2,7 @@
 
 from fnn.nn.activations import ELU, GELU, LeakyReLU, LogSoftmax, ReLU, Sigmoid, SiLU, Softmax, Tanh
 from fnn.nn.attention import KVCache, MultiHeadAttention
+from fnn.nn.augmentation import RandomCrop, RandomFlip
 from fnn.nn.containers import Remat, Repeat, Sequential
 from fnn.nn.convolution import (
     Conv1d,
@@ -66,6 +67,8 @@ __all__ = [
     "MaxPool3d",
     "MultiHeadAttention",
     "RMSNorm",
+    "RandomCrop",
+    "RandomFlip",
     "ReLU",
     "Remat",
     "Repeat",

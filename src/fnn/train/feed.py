@@ -115,7 +115,7 @@ class Feed:
                 carry, row = self._engine.one(fixed, carry, batch)
                 done.append((batch, mark, row))
             # While the device works, send it the next batch, unless the run may end here.
-            if len(done) == count < limit and not self._ahead and self._read_ahead(1):
+            if len(done) == count < limit and self._read_ahead(1) and not self._engine.placement:
                 self._ahead[0] = jax.device_put(self._ahead[0][0]), self._ahead[0][1]
         except KeyboardInterrupt as interrupt:  # keep the finished steps, and raise it next time
             if not done:

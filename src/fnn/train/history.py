@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, overload
 
+from fnn.core.errors import import_extra
+
 
 class History(Sequence[dict[str, float]]):
     """A row for each epoch, with `epoch` (from 1), `step`, the metrics, and `val_` metrics.
@@ -29,6 +31,16 @@ class History(Sequence[dict[str, float]]):
                 raise KeyError(f"the history has no {index!r}, only {', '.join(self._rows[-1])}")
             return [row[index] for row in self._rows if index in row]
         return History(self._rows[index]) if isinstance(index, slice) else self._rows[index]
+
+    def plot(self, *names: str) -> Any:
+        """A Matplotlib figure with a panel for each metric, or for those named.
+
+        A notebook shows it, and `.savefig(path)` writes it. It needs the `plot` extra.
+        """
+        import_extra("matplotlib", "plot")
+        from fnn.train.plotting import curves
+
+        return curves(self._rows, names)
 
     def __len__(self) -> int:
         return len(self._rows)

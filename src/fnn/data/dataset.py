@@ -1,0 +1,85 @@
+"""Examples that were read from a user's files, and what their targets mean."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fnn.core.errors import ArgumentError, check_choice
+from fnn.core.paths import describe
+
+Split: TypeAlias = tuple[NDArray[Any], NDArray[Any]]
+Task: TypeAlias = Literal["classification", "regression"]
+
+# Whole numbers of up to so many values are taken for classes.
+_FEW = 20
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Dataset:
+    """What a reader returns.
+
+    Attributes:
+        inputs: A row for each example.
+        targets: int32 positions in `classes`, `(N,)`; or, for regression, float32 `(N, outputs)`.
+        classes: The names of the classes, or None for regression.
+        columns: The names of a table's features, or None.
+    """
+
+    inputs: NDArray[Any]
+    targets: NDArray[Any]
+    classes: tuple[str, ...] | None = None
+    columns: tuple[str, ...] | None = None
+
+    @property
+    def arrays(self) -> Split:
+        """`(inputs, targets)`, for `Batches` or `split`."""
+        return self.inputs, self.targets
+
+    def __repr__(self) -> str:
+        task = f"{len(self.classes)} classes" if self.classes else "regression"
+        return f"Dataset({describe(self.inputs)}, {task})"
+
+
+def check_task(task: Task | None) -> None:
+    if task is not None:
+        check_choice("task", task, ["classification", "regression"])
+
+
+def from_numbers(
+    values: NDArray[Any], task: Task | None, name: str
+) -> tuple[NDArray[Any], tuple[str, ...] | None]:
+    """The targets and classes that numbers stand for. `name` says where they came from."""
+    values = np.asarray(values).reshape(len(values), -1)
+    if not np.isfinite(values).all():
+        row = np.isfinite(values).all(1).argmin()
+        raise ArgumentError(f"{name} is not finite in example {row + 1}")
+    whole = values.shape[1] == 1 and bool((values % 1 == 0).all())
+    if task == "classification" and not whole:
+        raise ArgumentError(f"for classification, {name} must be one whole number for each example")
+    if task == "regression" or not whole:
+        return values.astype(np.float32), None
+    distinct, labels = np.unique(values[:, 0], return_inverse=True)
+    if task is None and 2 * len(distinct) > len(values):
+        return values.astype(np.float32), None
+    if task is None and len(distinct) > _FEW:
+        # Quantities are spread thinly. Values that keep coming back may be classes or counts.
+        if 5 * len(distinct) > len(values):
+            return values.astype(np.float32), None
+        raise ArgumentError(
+            f"{name} has {len(distinct)} different whole numbers, which may be classes or "
+            "quantities; set task to 'classification' or 'regression'"
+        )
+    return labels.astype(np.int32), check_classes([str(int(v)) for v in distinct], name)
+
+
+def check_classes(classes: Sequence[str], name: str) -> tuple[str, ...]:
+    if len(classes) < 2:
+        raise ArgumentError(f"{name} must have at least two classes; it has {[*classes]}")
+    seen: dict[str, str] = {}
+    for label in classes:
+        if (other := seen.setdefault(label.casefold(), label)) != label:
+            raise ArgumentError(f"{name} has both {other!r} and {label!r}; spell them alike")
+    return tuple(classes)
