@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from fnn.cli import config
+from fnn.cli import schema
 from tests.support import ROOT, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -25,6 +25,6 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_config_key_is_documented():
-    text, keys = (ROOT / "docs/cli.md").read_text(), config._keys()
+    text, keys = (ROOT / "docs/cli.md").read_text(), schema.keys()
     leaves = [key for key in keys if not any(other.startswith(f"{key}.") for other in keys)]
     assert [key for key in leaves if f"`{key}`" not in text] == []

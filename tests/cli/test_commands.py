@@ -91,7 +91,7 @@ def test_a_signalled_run_resumes_to_the_same_files(number, cli):
     code = "import signal; signal.signal(2, signal.default_int_handler); import fnn.__main__"
     arguments = [sys.executable, "-c", code, *command.split(), "run"]
     with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
-        process.stderr.readline()
+        next(line for line in process.stderr if line.startswith("epoch"))
         process.send_signal(number)
         assert process.stderr.read().endswith("with --resume to go on.\n")
     assert process.returncode == 128 + number
@@ -127,7 +127,10 @@ def test_inspect_describes_everything_that_fnn_writes(cli):
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("train minst", "neither a file nor a bundled config (housing, line, mnist)"),
+        (
+            "train minst",
+            "neither a file nor a bundled config (housing, images, line, mnist, table)",
+        ),
         ("train mnist --set train.epoch=3", "'train.epoch'. Did you mean 'train.epochs'?"),
         ("train mnist --set epochs=3", "Did you mean 'train.epochs'?"),
         ("train mnist --set optimizer.name=adma", "Did you mean 'adam'?"),
@@ -138,7 +141,19 @@ def test_inspect_describes_everything_that_fnn_writes(cli):
         ("train mnist --set train.epochs.x=1", "epochs is a value"),
         ("train mnist --set data.path=x", "takes no path"),
         ("train mnist --set data.name=mnist --set data.path=absent", "train-images-idx3-ubyte"),
-        ("train housing --set model.name=lenet", "needs 28x28 images"),
+        ("train housing --set model.name=lenet", "needs 28x28 grey images"),
+        ("train housing --set model.name=cnn", "needs images"),
+        ("train housing --set model.name=mpl", "Did you mean 'mlp'?"),
+        ("train housing --set model.name=mlp --set model.args.hiden=[8]", "'hiden'"),
+        ("train housing --set model.name=absent:Net", "No module named 'absent'"),
+        ("train housing --set model.name=os:system", "not a subclass of fnn.Module"),
+        ("train housing --set train.objective=loss", "package.module:function"),
+        ("train housing --set data.flip=true", "are for images"),
+        ("train housing --set data.target=B", "target has no effect on housing"),
+        ("train table", "needs data.path"),
+        ("train table --set data.path=absent.csv", "data.target"),
+        ("train table --set data.path=absent.csv --set data.target=y", "No such file"),
+        ("train images --set data.path=absent", "not a folder"),
         ("eval absent", "not a run folder"),
         ("predict absent x.png", "not a run folder"),
         ("inspect absent", "does not exist"),
@@ -153,10 +168,11 @@ def test_a_mistake_ends_in_one_short_line_and_writes_nothing(command, message, c
 
 def test_divergence_names_the_step(cli):
     message = cli("train housing --set data.standardize=false", fails=True)
-    assert message.startswith("error: training diverged at step")
+    assert message.splitlines()[-1].startswith("error: training diverged at step")
 
 
 def test_importing_fnn_loads_no_optional_or_command_line_library():
     code = "import optax, sys; before = {*sys.modules}; import fnn; print(*{*sys.modules} - before)"
     loaded = python("-c", code).stdout.split()
     assert not {"flax", "typer", "pydantic", "rich", "PIL", "torch", "filelock"} & {*loaded}
+    assert not {"duckdb", "matplotlib", "tensorboard", "orbax"} & {*loaded}

@@ -1,8 +1,13 @@
+import contextlib
+import json
+import random
+
 import jax
 import jax.numpy as jnp
 import pytest
 
-from fnn.cli import config, recipes
+import fnn
+from fnn.cli import config, recipes, schema
 from tests.optim.test_optimizers import descend
 from tests.support import arrays, assert_close
 
@@ -26,11 +31,25 @@ def test_a_config_saved_on_windows_reads_and_its_path_is_relative_to_it(tmp_path
         (b"[data\n", "line 1"),
         (b"", "needs the key 'data'"),
         (b"a = " + b"[" * 30_000, "nested"),
+        (b"a." * 30_000 + b"a = 1", "nested"),
+        (f"{MINIMAL}args.a = {'[' * 20}{']' * 20}".encode(), "nested more than 16"),
+        (b'[data]\npath = "C:\\tables\\new"', "single quotes"),
         (b"#" * 2**17, "at most"),
         (f"{MINIMAL}[train]\nepochs = true".encode(), "train.epochs: cannot be true"),
         (f"{MINIMAL}[trian]\nepochs = 1".encode(), "Did you mean 'train'"),
     ],
-    ids=["utf-16", "syntax", "empty", "nested", "large", "boolean", "section"],
+    ids=[
+        "utf-16",
+        "syntax",
+        "empty",
+        "nested",
+        "dotted",
+        "deep",
+        "backslash",
+        "large",
+        "boolean",
+        "section",
+    ],
 )
 def test_a_bad_config_names_the_cause(content, message, tmp_path):
     (tmp_path / "c.toml").write_bytes(content)
@@ -60,6 +79,18 @@ def test_named_optimizers_match_their_originals(topic, case, settings):
 def test_slots_can_be_half_precision(name):
     state = optimizer(f"name={name}", "slot_dtype=bfloat16").init(jnp.ones(3))
     assert next(leaf for leaf in jax.tree.leaves(state) if leaf.ndim).dtype == jnp.bfloat16
+
+
+def test_any_setting_gives_its_value_or_an_error_of_fnn():
+    rng, path, keys = random.Random(0), config.locate("mnist"), [*schema.keys()]
+    pieces = [*"[]{}\"'=.,~\0\n\\ ", "1", "-", "e9", "true", "nan", "é", "a:b", "~x/", "mlp"]
+    for _ in range(1500):
+        key = rng.choice(keys) + rng.choice(["", "", "", ".x", "."])
+        with contextlib.suppress(fnn.Error):
+            config.read(path, [f"{key}={''.join(rng.choices(pieces, k=rng.randrange(4)))}"])
+    for value in ([1, [2.5, "a=b"]], 7, -1e-9, True, "x.y"):
+        chosen = config.read(path, [f" model.args.a = {json.dumps(value)}"])
+        assert chosen.model.args == {"a": value}
 
 
 def test_clipping_decay_freezing_and_a_schedule_combine():

@@ -42,6 +42,47 @@ def test_a_broken_or_oversized_image_is_refused_by_name(tmp_path, monkeypatch):
     for name in ("notes.png", "absent.png"):
         with pytest.raises(OSError, match=f"cannot read the image .*{name}"):
             fnn.data.read_image(tmp_path / name, (6, 4, 1))
-    monkeypatch.setattr(images, "MAX_PIXELS", 23)
-    with pytest.raises(OSError, match="more than 23 pixels"):
-        read(GREY, tmp_path)
+    monkeypatch.setattr(images, "MAX_PIXELS", 24)
+    with pytest.raises(OSError, match="more than 24 pixels"):
+        read(GREY.resize((5, 5)), tmp_path)
+
+
+def test_a_header_that_claims_billions_of_pixels_is_refused(tmp_path):
+    (tmp_path / "huge.pgm").write_bytes(b"P5 100000 100000 255 ")
+    with pytest.raises(OSError, match="huge.pgm.*exceeds limit"):
+        fnn.data.read_image(tmp_path / "huge.pgm", (6, 4, 1))
+
+
+def folder(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        GREY.save(root / name, format="PNG")
+    return root
+
+
+def test_a_folder_as_people_keep_it_gives_its_images_and_classes(tmp_path):
+    litter = ".DS_Store", "b/._1.png", "b/Thumbs.db", "__MACOSX/1.png", ".ipynb_checkpoints/1.png"
+    folder(tmp_path, "b/1.PNG", "b/more/2.png", "cafe\u0301/1.JPEG", *litter)
+    Image.new("RGB", (50, 9), (70, 70, 70)).save(tmp_path / "b/3.bmp")
+    read = fnn.data.read_image_folder(tmp_path, (6, 4, 1))
+    assert (read.classes, read.targets.tolist()) == (("b", "café"), [0, 0, 0, 1])
+    assert np.array_equal(read.inputs[..., 0], [PIXELS, np.full((6, 4), 70), PIXELS, PIXELS])
+    with pytest.warns(UserWarning, match="left out 2 files .*4.heic"):
+        fnn.data.read_image_folder(folder(tmp_path, "b/4.heic", "loose.png"), (6, 4, 1))
+    with pytest.raises(OSError, match="would take more than"), pytest.warns(UserWarning):
+        fnn.data.read_image_folder(
+            folder(tmp_path, *(f"b/{i}.png" for i in range(99))), (8000, 8000, 3)
+        )
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["1.png"], "needs a subfolder for each class"),
+        (["train/a/1.png", "Test/a/1.png"], "holds splits"),
+        (["a/1.png", "b/.hidden.png"], "b holds no image"),
+    ],
+)
+def test_a_folder_of_another_layout_names_the_cause(names, message, tmp_path):
+    with pytest.raises(OSError, match=message):
+        fnn.data.read_image_folder(folder(tmp_path, *names), (6, 4, 1))

@@ -1,7 +1,12 @@
+import csv
+import io
+
+import duckdb
 import numpy as np
 import pytest
 
 import fnn
+from fnn.data.digits import BUNDLED
 from fnn.data.tables import read_columns
 
 
@@ -21,10 +26,11 @@ def test_the_housing_table_has_its_known_least_squares_error():
     [
         "a,b\n1.5,2\n-3,4e2\n",
         "\ufeffa,b\r\n1.5,2\r\n-3,400",
+        "a,b\r\n1.5,2\n  \n-3,400\r",
         "a,b\r1.5,2\r-3,400\r",
         "a;b\n1,5;2\n-3;400\n;\n",
         'a,b\n"1,5",2\n-3,400\n',
-        "Prices, 2024\n\nB \t A\tnote\n2\t1.5\tx, y\n\n400\t-3\n",
+        "Prices, 2024\n\nB \t A\tnote\n2\t1.5\tx, y\n\n400\t-3\t\n",
         'id, "a", "b",\n0, 1.5, 2,\n1, -3, 400,\n',
     ],
 )
@@ -35,15 +41,23 @@ def test_a_table_as_people_save_it_gives_the_clean_result(text, tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("a,b\n1,2\n\n3,\n", "line 4, column b: expected a number, found ''"),
-        ("a,b\nnan,2\n", "line 2, column a: expected a number, found 'nan'"),
+        ("Title\na,b\n1,2\n\n3,\n", "row 5, column 'b' is empty"),
+        ("a,b\nnan,2\n", "row 2, column 'a' has 'nan', which is not a number"),
+        ("a,b\n1,2020_01\n", "'2020_01', which is not a number"),
         ('a,b\n"1,234",2\n', "may be decimal or mark thousands"),
         ("a;b\n1,5;2.000\n", "may be decimal or mark thousands"),
-        ("a,b\n1,5,2\n", "line 2 has 3 cells"),
+        ("Title\na,b\n\n1,5,2\n", "row 4 has more cells than the header's 2"),
+        ("a,b,c\n1,2\n", "row 2 has fewer cells"),
+        ('a,b,c\n1,2,"x\n3,4,y\n', "row 2 has a quote that is not closed"),
+        ('a,b,c\n1,2,x\n1,2,"x\n3,4,y', "row 3 has a quote that is not closed"),
+        ('a,b,c\n1,2,"x\n3,4,"y\n5,6,z\n', "row 2 has a quote that is not closed"),
         ("a,b\n1e99,2\n", "too large"),
-        ("a,c\n1,2\n", "lacks the columns b$"),
-        ("1,2\n", "lacks the columns a, b"),
-        ("a,b,A\n1,2,3\n", "a twice"),
+        ("a,bb\n1,2\n", "lacks 'b'; the nearest that it has is 'bb'"),
+        ("1,2\n", "lacks 'a', 'b'"),
+        ("a,b,a\n1,2,3\n", "'a' twice"),
+        ("", "is empty"),
+        ("PK\x03\x04", "workbook"),
+        pytest.param("a,b" + ",c" * 5000, "at most 4,096 columns", id="wide"),
         ("a,b\n", "no rows"),
     ],
 )
@@ -55,3 +69,98 @@ def test_anything_else_names_the_cause(text, message, tmp_path):
 def test_another_encoding_says_how_to_save(tmp_path):
     with pytest.raises(OSError, match="CSV UTF-8"):
         read("a,b\n1,2\n", tmp_path, "utf-16")
+
+
+def table(text, tmp_path, target="y", **options):
+    (tmp_path / "t[1]*.csv").write_text(text)
+    return fnn.data.read_table(tmp_path / "t[1]*.csv", target, **options)
+
+
+def test_the_housing_table_reads_alike_however_it_is_saved(tmp_path):
+    clean = (BUNDLED / "housing.csv").read_text()
+    numbers = np.loadtxt(BUNDLED / "housing.csv", np.float32, delimiter=",", skiprows=1)
+    european = clean.replace(",", ";").replace(".", ",")
+    for text in [
+        clean.replace(",", "\t"),
+        clean.lower().replace("\n", "\n\n"),
+        "\ufeffMEDV;;\r\nBoston, 1978\r\n\r\n" + european.replace("\n", "\r\n") + ";;;\r\n",
+        "sep=;\n" + european,
+    ]:
+        read = table(text, tmp_path, "Medv")
+        assert np.array_equal(np.c_[read.arrays], numbers)
+        assert (len(read.columns), read.classes) == (13, None)
+    duckdb.read_csv(str(BUNDLED / "housing.csv")).write_parquet(str(tmp_path / "h.parquet"))
+    assert np.array_equal(
+        np.c_[fnn.data.read_table(tmp_path / "h.parquet", "medv").arrays], numbers
+    )
+
+
+def test_a_null_in_parquet_is_named(tmp_path):
+    rows = duckdb.sql("FROM (VALUES (1.5, true, 'a'), (NULL, false, 'b')) t(x, flag, y)")
+    rows.write_parquet(str(path := tmp_path / "t[1].parquet"))
+    assert fnn.data.read_table(path, "y", ignore="x").inputs.tolist() == [[1], [0]]
+    with pytest.raises(OSError, match="row 2, column 'x' is empty"):
+        fnn.data.read_table(path, "y")
+
+
+def test_random_tables_in_random_dialects_read_back(tmp_path):
+    rng = np.random.default_rng(0)
+    labels = ["a, b", 'say "x"', "é;|", "two\nlines", "#1", "NULL", "O'Neil"]
+    for _ in range(25):
+        x = np.float32(rng.normal(size=(8, rng.integers(1, 4))) * 10.0 ** rng.integers(-9, 9))
+        y, point = [*labels[:2], *rng.choice(labels, 6)], rng.choice([*".,"])
+        writer = csv.writer(
+            text := io.StringIO(),
+            delimiter=rng.choice([*",;\t|"]),
+            lineterminator=rng.choice(["\n", "\r\n"]),
+            quoting=int(rng.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL])),
+        )
+        writer.writerows([["A title"], []][: rng.integers(3)])
+        writer.writerow(["Y", *(f"size {i}" for i in range(x.shape[1]))])
+        for label, row in zip(y, x.tolist(), strict=True):
+            writer.writerow([label, *(repr(value).replace(".", point) for value in row)])
+        read = table(text.getvalue(), tmp_path)
+        assert np.array_equal(read.inputs, x)
+        assert [read.classes[i] for i in read.targets] == y
+
+
+@pytest.mark.parametrize(
+    ("values", "task", "classes"),
+    [
+        ("10 2 2.0 10", None, ("2", "10")),
+        ("10 2 2 10", "regression", None),
+        ("1 2 3 4", None, None),
+        ("1 2 3 4", "classification", ("1", "2", "3", "4")),
+        ("0.5 1 1 0.5", None, None),
+        ("1 2 x", "classification", ("1", "2", "x")),
+        ("16777216 16777217", "classification", ("16777216", "16777217")),
+    ],
+)
+def test_what_a_target_stands_for(values, task, classes, tmp_path):
+    text = "x,y\n" + "".join(f"0,{value}\n" for value in values.split())
+    assert table(text, tmp_path, task=task).classes == classes
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("x,y\n0,1.5\n0,2.5\n0,n/a\n", "row 4, column 'y' has 'n/a'"),
+        ("x,y\n0,$5\n0,$7\n0,$5\n", "row 2, column 'y' has '.5'"),
+        ("x,y\n0,cat\n0,\n0,dog\n", "row 3, column 'y' is empty"),
+        ("x,y\n0,cat\n0,Cat\n", "both 'Cat' and 'cat'"),
+        ("x,y\n0,cat\n0, cat\n", "at least two classes"),
+        ("name,x,y\nAnn,0,1\n", "If the column is no feature, ignore it"),
+        ("y\n1\n", "no column of features"),
+        pytest.param("x,y\n" + "".join(f"0,{i % 30}\n" for i in range(300)), "set task", id="30"),
+    ],
+)
+def test_a_doubtful_target_or_feature_names_the_cause(text, message, tmp_path):
+    with pytest.raises(fnn.Error, match=message):
+        table(text, tmp_path)
+
+
+def test_columns_are_chosen_by_name_and_an_unnamed_index_is_left_out(tmp_path):
+    text = ",a,b,note,y\n0,1,2,x,0.5\n"
+    assert table(text, tmp_path, features=["B", "a"]).inputs.tolist() == [[2, 1]]
+    with pytest.warns(UserWarning, match="column 1 .* has no name"):
+        assert table(text, tmp_path, ignore="note").columns == ("a", "b")

@@ -19,6 +19,8 @@ LAYERS = [
     *((kind(), V, ANY) for kind in (nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Sigmoid)),
     *((kind(), V, ANY) for kind in (nn.Tanh, nn.Softmax, nn.LogSoftmax, nn.Identity)),
     (nn.Dropout(0.5), V, ANY),
+    (nn.RandomCrop((4, 5), padding=1), I, S),
+    (nn.RandomFlip(), I, S),
     (nn.Flatten(), I, (3,)),
     (nn.Linear(4, 2), V, WIDE),
     (nn.Embedding(6, 4), (3, 5), (3, 5)),  # given floats

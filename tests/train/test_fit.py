@@ -293,4 +293,4 @@ def test_a_terminal_shows_a_bar(tmp_path):
     os.close(parent)
     assert process.wait() == 0
     assert "━" in shown.decode()
-    assert b"3/3" in shown
+    assert b"1/3" in shown

@@ -12,11 +12,11 @@ import typer
 from fnn import export, nn
 from fnn.cli import config, inspection, predicting, recipes, sources, training
 from fnn.cli.folder import RunFolder, to_json
-from fnn.cli.preprocessing import measure
 from fnn.core.errors import ArgumentError, Error
 from fnn.core.files import write_text
 from fnn.core.module import predict
 from fnn.data.batches import Batches
+from fnn.data.rows import fingerprint
 from fnn.train.evaluation import evaluate
 from fnn.train.history import format_row
 from fnn.train.run import Interrupted
@@ -83,8 +83,11 @@ def eval_command(run: Run, *, json: Json = False, averaged: Averaged = False) ->
     preprocessing, (examples, held_out) = folder.preprocessing(), sources.load(settings.data)
     if held_out is None:
         raise ArgumentError(f"{run} has no held-out data, since data.validation is 0")
-    if not preprocessing.fits(measure(settings, examples)):
-        raise ArgumentError(f"{settings.data.path} has changed since {run} was trained on it")
+    if (examples.columns, examples.classes) != (preprocessing.columns, preprocessing.classes):
+        raise ArgumentError(f"{settings.data.path} has other columns or classes than it had")
+    if preprocessing.fingerprint not in (None, fingerprint(examples.arrays)):
+        message = "the data has changed, so the examples now held out may have been trained on"
+        warnings.warn(message, stacklevel=1)
     data = Batches(held_out, settings.train.batch_size)
     metrics = evaluate(model, recipes.objective(settings, preprocessing), (params, buffers), data)
     say(to_json(metrics) if json else format_row(metrics))

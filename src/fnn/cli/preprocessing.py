@@ -1,7 +1,6 @@
 """From raw input to what the model sees, and from its output back. This is stored with the run."""
 
-import math
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 from fnn.cli.schema import Config
 from fnn.core.errors import ArgumentError
 from fnn.data.dataset import Dataset
+from fnn.data.rows import fingerprint
 
 # Statistics of larger data come from evenly spaced rows, of about so many numbers in all.
 _SAMPLE = 2**22
@@ -30,6 +30,7 @@ class Preprocessing(pydantic.BaseModel, frozen=True):
     classes: tuple[str, ...] | None = None
     target_offset: tuple[float, ...] = (0.0,)
     target_scale: tuple[float, ...] = (1.0,)
+    fingerprint: str | None = None
 
     @property
     def outputs(self) -> int:
@@ -44,12 +45,6 @@ class Preprocessing(pydantic.BaseModel, frozen=True):
             return outputs
         return outputs * jnp.array(self.target_scale) + jnp.array(self.target_offset)
 
-    def fits(self, other: Self) -> bool:
-        """Whether both were measured on the same data, up to another machine's rounding."""
-        if (self.shape, self.columns, self.classes) != (other.shape, other.columns, other.classes):
-            return False
-        return all(map(math.isclose, self.scale, other.scale))
-
     def example(self) -> tuple[NDArray[Any], NDArray[Any]]:
         """A batch of one, for its shapes and types."""
         y = np.zeros(1, np.int32) if self.classes else np.zeros((1, self.outputs), np.float32)
@@ -60,6 +55,7 @@ def measure(config: Config, train: Dataset) -> Preprocessing:
     """Pixels go to [-1, 1], and other numbers get the training rows' mean 0 and deviation 1."""
     x, standardize = _sample(train.inputs), config.data.standardize
     fields: dict[str, Any] = {"offset": [0.0], "scale": [1.0]}
+    fields["fingerprint"] = fingerprint(train.arrays)
     if x.ndim == 4 and x.dtype == np.uint8:
         fields["brightness"] = float(np.median(x))
         if standardize:

@@ -48,6 +48,14 @@ class Section(pydantic.BaseModel):
         return value
 
 
+def _check_apply(section: "Data | Optimizer", own: dict[str, tuple[str, ...]]) -> None:
+    """Refuse a key that only sections of another name take."""
+    for key in sorted({key for names in own.values() for key in names} - {*own[section.name]}):
+        if getattr(section, key) is not None:
+            users = ", ".join(name for name, taken in own.items() if key in taken)
+            raise ValueError(f"{key} has no effect on {section.name}; it is for {users}")
+
+
 class Data(Section):
     name: Literal[
         "table", "images", "arrays", "mnist-sample", "mnist", "fashion-mnist", "housing", "line"
@@ -178,11 +186,3 @@ def keys(section: type[Section] = Config, prefix: str = "") -> dict[str, Any]:
             if isinstance(option, type) and issubclass(option, Section):
                 types |= keys(option, f"{prefix}{name}.")
     return types
-
-
-def _check_apply(section: "Data | Optimizer", own: dict[str, tuple[str, ...]]) -> None:
-    """Refuse a key that only sections of another name take."""
-    for key in sorted({key for names in own.values() for key in names} - {*own[section.name]}):
-        if getattr(section, key) is not None:
-            users = ", ".join(name for name, taken in own.items() if key in taken)
-            raise ValueError(f"{key} has no effect on {section.name}; it is for {users}")

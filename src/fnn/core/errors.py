@@ -55,13 +55,13 @@ class ExtraError(Error, ImportError):
     """An optional library is not installed."""
 
 
-def import_extra(module: str, extra: str) -> Any:
+def import_extra(module: str, extra: str, purpose: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         library = module.partition(".")[0]
         raise ExtraError(
-            f"this needs {library}, from fnn's {extra} extra: pip install {library}"
+            f"{purpose} needs {library}, from fnn's {extra} extra: pip install {library}"
         ) from error
 
 

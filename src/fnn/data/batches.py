@@ -5,12 +5,11 @@ from typing import Any
 
 import jax
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from fnn.core.errors import ShapeError, check_int
 from fnn.core.paths import Tree, describe, flatten
-from fnn.data.rows import check_arrays, permutation
+from fnn.data.rows import check_arrays, fingerprint, permutation
 from fnn.parallel.placement import Placement
 
 
@@ -80,16 +79,12 @@ def read(
 
 
 def settings(data: Batches) -> dict[str, Any]:
-    """What must stay the same for a run to resume. The fingerprint samples a thousand rows."""
-    arrays, fingerprint = flatten(data.arrays), xxhash.xxh3_64()
-    for array in arrays.values():
-        for row in np.asarray(array[:: -(-data.examples // 1000)]):
-            fingerprint.update(row.tobytes())
+    """What must stay the same for a run to resume."""
     return {
         "batch_size": data.batch_size,
         "shuffle": bool(data.shuffle),
         "seed": data.seed if data.shuffle else None,
         "drop_last": bool(data.drop_last),
-        "shape": " ".join(map(describe, arrays.values())),
-        "fingerprint": fingerprint.hexdigest(),
+        "shape": " ".join(map(describe, flatten(data.arrays).values())),
+        "fingerprint": fingerprint(data.arrays),
     }

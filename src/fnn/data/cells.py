@@ -20,6 +20,7 @@ MAX_COLUMNS = 2**12
 _TITLE_LINES = 50
 _MAX_LINE = 2**20
 _SEPARATOR = "[,;\t|]"
+_END = "<end of table>"
 _BLANK = re.compile(r"[\s,;|]*")
 _DIALECT = """header = false, quote = '"', escape = '"', comment = '', skip = 0"""
 
@@ -35,7 +36,7 @@ class Cells:
 
 @contextlib.contextmanager
 def opened(path: PathLike, names: Sequence[str]) -> Iterator[Cells]:
-    """`names` tell the header from a title above it. A ValueError inside is put down to the file."""
+    """`names` tell the header from a title above it. A ValueError inside names the file."""
     import duckdb
 
     file = Path(path).expanduser()
@@ -66,7 +67,7 @@ def opened(path: PathLike, names: Sequence[str]) -> Iterator[Cells]:
 
 def _parquet(database: Any, file: Path) -> Cells:
     table = database.read_parquet(glob.escape(str(file.absolute())), hive_partitioning=False)
-    _check_size(table.count("*").fetchone()[0], len(table.columns))
+    _check_size(len(table), len(table.columns))
     texts = [
         f"#{i + 1}{'::INT' if kind == 'BOOLEAN' else ''}::VARCHAR AS c{i}"
         for i, kind in enumerate(table.types)
@@ -81,6 +82,8 @@ def _text(database: Any, file: Path, names: Sequence[str], copy: Path) -> Cells:
         head = list(itertools.islice(iter(lambda: source.readline(_MAX_LINE), ""), _TITLE_LINES))
         if not "".join(head).strip():
             raise ValueError("it is empty")
+        if any(len(line) == _MAX_LINE for line in head):
+            raise ValueError(f"a line may have at most {_MAX_LINE:,} characters")
         if "\0" in head[0]:
             raise UnicodeError
         above = max(range(len(head)), key=lambda i: _likeness(head[i], names))
@@ -92,23 +95,29 @@ def _text(database: Any, file: Path, names: Sequence[str], copy: Path) -> Cells:
         blank = delimiter * (width - 1) + "\n"
         with copy.open("w", encoding="utf-8", newline="\n") as out:
             for count, line in enumerate(itertools.chain(head[above:], source)):
-                out.write(blank if _BLANK.fullmatch(line) else line)
+                out.write(blank if _BLANK.fullmatch(line) else line.removesuffix("\n") + "\n")
                 _check_size(count, width)
+            out.write(_END + blank)  # an open quote would swallow the last rows without a word
     database.execute(
         f"CREATE TABLE cells AS SELECT row_number() OVER () + {above} AS line, * FROM read_csv(?, "
         f"{_DIALECT}, auto_detect = false, delim = ?, columns = ?, store_rejects = true, "
         "parallel = false, hive_partitioning = false)",
         [str(copy), delimiter, {f"c{i}": "VARCHAR" for i in range(width)}],
     )
-    if bad := database.sql("SELECT line, error_type FROM reject_errors ORDER BY 1").fetchone():
+    if bad := database.execute("SELECT line, error_type FROM reject_errors ORDER BY 1").fetchone():
         problem = {
             "TOO MANY COLUMNS": f"has more cells than the header's {width}",
             "MISSING COLUMNS": f"has fewer cells than the header's {width}",
             "UNQUOTED VALUE": "has a quote that is not closed",
         }.get(bad[1], "is too long or malformed")
         raise ValueError(f"row {bad[0] + above} {problem}")
-    header = database.sql(f"SELECT * EXCLUDE line FROM cells WHERE line = {above + 1}").fetchone()
-    database.execute(f"DELETE FROM cells WHERE line = {above + 1}")
+    last, text = database.execute("SELECT max(line), arg_max_null(c0, line) FROM cells").fetchone()
+    if text != _END:
+        raise ValueError(f"row {(last or above) + 1} has a quote that is not closed")
+    header = database.execute(
+        f"SELECT * EXCLUDE line FROM cells WHERE line = {above + 1}"
+    ).fetchone()
+    database.execute(f"DELETE FROM cells WHERE line IN ({above + 1}, {last})")
     return Cells(database, [(name or "").strip() for name in header], delimiter)
 
 

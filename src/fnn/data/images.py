@@ -34,7 +34,7 @@ def read_image(
     It is turned as its EXIF tag says, and stretched to the size. `invert` turns dark ink on white
     paper into MNIST's light on black. Transparent parts come out black either way.
     """
-    from PIL import Image, ImageOps
+    from PIL import Image, ImageOps, UnidentifiedImageError
 
     _check_shape(shape)
     try:
@@ -52,7 +52,7 @@ def read_image(
             image = Image.alpha_composite(paper, image.convert("RGBA"))
         image = image.convert("L" if shape[2] == 1 else "RGB")
         image = image.resize((shape[1], shape[0]), Image.Resampling.BILINEAR)
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise FileError(
             f"cannot read the image {path}: it is none of {', '.join(_FORMATS)}"
         ) from None

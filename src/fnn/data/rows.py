@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from fnn.core.errors import ArgumentError, ShapeError
@@ -42,6 +43,15 @@ def permutation(count: int, seeds: Sequence[int]) -> NDArray[np.int32]:
     random = np.random.RandomState(np.random.PCG64(seeds))
     random.shuffle(rows := np.arange(count, dtype=np.int32))
     return rows
+
+
+def fingerprint(arrays: Tree) -> str:
+    """A hash of up to a thousand evenly spaced rows of each array."""
+    digest = xxhash.xxh3_64()
+    for array in flatten(arrays).values():
+        for row in np.asarray(array[:: -(-len(array) // 1000)]):
+            digest.update(row.tobytes())
+    return digest.hexdigest()
 
 
 def check_arrays(arrays: Tree) -> tuple[Tree, int]:

@@ -119,7 +119,9 @@ def _holds_labels(cells: Cells, column: int, task: Task | None) -> bool:
 def _labels(cells: Cells, column: int, name: str) -> tuple[NDArray[Any], tuple[str, ...] | None]:
     if empty := _first(cells, f"SELECT line FROM cells WHERE trim(coalesce(c{column}, '')) = ''"):
         raise ValueError(f"row {empty[0]}, column {cells.header[column]!r} is empty")
-    texts = cells.database.sql(f"SELECT trim(c{column}) AS text FROM cells").fetchnumpy()["text"]
+    texts = cells.database.execute(f"SELECT trim(c{column}) AS text FROM cells").fetchnumpy()[
+        "text"
+    ]
     positions = {text: i for i, text in enumerate(sorted({*texts}))}
     if len(positions) == len(texts) > 20:
         raise ValueError(f"{name} has another text in every row, so it names no classes")
@@ -133,7 +135,7 @@ def _numbers(cells: Cells, columns: Sequence[int], exact: int | None = None) -> 
     # DuckDB would read 1_000 as a number. NaN and infinity are caught below.
     casts = (f"TRY_CAST(translate(c{i}, ',_', '{comma}?') AS DOUBLE)" for i in columns)
     listed = ", ".join(f"coalesce({cast}, 'nan') AS n{i}" for i, cast in enumerate(casts))
-    found = [*cells.database.sql(f"SELECT {listed} FROM cells").fetchnumpy().values()]
+    found = [*cells.database.execute(f"SELECT {listed} FROM cells").fetchnumpy().values()]
     for place, i in enumerate(columns):
         if (bad := ~(abs(found[place]) <= _LARGEST)).any():
             line, text = _first(cells, f"SELECT line, c{i} FROM cells OFFSET {bad.argmax()}")
@@ -165,4 +167,4 @@ def _fault(text: str) -> str:
 
 
 def _first(cells: Cells, query: str) -> Any:
-    return cells.database.sql(f"{query} LIMIT 1").fetchone()
+    return cells.database.execute(f"{query} LIMIT 1").fetchone()

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fnn.core.context import Buffers, Params
-from fnn.core.errors import ArgumentError, FileError
+from fnn.core.errors import ArgumentError, FileError, import_extra
 from fnn.core.files import PathLike
 from fnn.interop.torch_weights import from_torch
 from fnn.models.gpt2 import GPT2
@@ -80,13 +80,9 @@ def _file(name: PathLike, file: str) -> Path:
         if not Path(name, file).is_file():
             raise FileError(f"{name} is not a folder that holds {file}")
         return Path(name, file)
-    try:
-        import huggingface_hub
-    except ImportError:
-        raise FileError(
-            f"{name} is no folder, and fetching it by name needs huggingface_hub: install fnn with "
-            "its 'pretrained' extra"
-        ) from None
+    huggingface_hub = import_extra(
+        "huggingface_hub", "pretrained", f"{name} is no folder, and fetching it"
+    )
     try:
         return Path(huggingface_hub.hf_hub_download(name, file))
     except Exception as error:  # its errors share no base class

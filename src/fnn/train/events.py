@@ -1,5 +1,6 @@
 """Metrics for TensorBoard."""
 
+import functools
 import time
 import uuid
 from pathlib import Path
@@ -13,14 +14,16 @@ from fnn.train.run import Run
 
 
 class TensorBoard:
-    """A callback that writes the metrics as events in `directory`. It needs the `tensorboard` extra.
+    """A callback that writes the metrics as events in `directory`.
 
-    Wrap it in `fnn.Every` to write by steps. In a cluster, the first process writes.
+    It needs the `tensorboard` extra. Wrap it in `fnn.Every` to write by steps. In a cluster, the
+    first process writes.
     """
 
     def __init__(self, directory: PathLike) -> None:
-        self._event = import_extra("tensorboard.compat.proto.event_pb2", "tensorboard").Event
-        self._records = import_extra("tensorboard.summary.writer.record_writer", "tensorboard")
+        load = functools.partial(import_extra, extra="tensorboard", purpose="writing events")
+        self._event = load("tensorboard.compat.proto.event_pb2").Event
+        self._records = load("tensorboard.summary.writer.record_writer")
         name = f"events.out.tfevents.{int(time.time())}.{uuid.uuid4().hex[:8]}.fnn"
         self._path = Path(directory).absolute() / name
 

@@ -37,7 +37,7 @@ class History(Sequence[dict[str, float]]):
 
         A notebook shows it, and `.savefig(path)` writes it. It needs the `plot` extra.
         """
-        import_extra("matplotlib", "plot")
+        import_extra("matplotlib", "plot", "plotting")
         from fnn.train.plotting import curves
 
         return curves(self._rows, names)

@@ -28,7 +28,7 @@ class Log:
 
 
 class Terminal(Log):
-    period = 0.0
+    period = 0.1
 
     def __init__(self) -> None:
         from rich import console, live
@@ -96,9 +96,7 @@ class Progress:
     def show_steps(self, run: Run) -> None:
         now, done = time.monotonic(), run.step - run._first_step
         self._marks.append((now, done))
-        if self._place and now - self._drawn >= max(
-            self._place.period, 0.1 * (len(self._marks) > 1)
-        ):
+        if self._place and now - self._drawn >= self._place.period:
             count = f"{done}/{self._total}" if self._total else f"{done} steps"
             metrics = format_row({"epoch": len(run.history) + 1, **run.metrics})
             share = done / self._total if self._total else None

@@ -1,0 +1,57 @@
+import itertools
+import sys
+
+import optax
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import fnn
+from fnn.train import progress
+from fnn.train.run import Run
+from tests.support import CLASSIFICATION, KEY, blobs, stateful_net
+
+DATA, SGD = fnn.data.Batches(blobs(48), 8), optax.sgd(0.1)
+
+
+def fit(**options):
+    return fnn.fit(stateful_net(), CLASSIFICATION, SGD, DATA, progress=False, **options)[1]
+
+
+def test_a_log_gets_the_rate_and_the_time_left_without_the_compilation(monkeypatch, capsys):
+    clock = itertools.chain([0, 29], itertools.count(39, 10))
+    monkeypatch.setattr(progress, "time", type("time", (), {"monotonic": clock.__next__}))
+    run = Run(fnn.TrainState.create(stateful_net(), SGD, KEY))
+    with progress.Progress(True, 1001) as shown:
+        for run.step in (1, 51, 101):
+            shown.show_steps(run)
+    assert capsys.readouterr().err == "51/1001  5 steps/s, 0:03:10 left  epoch 1\n"
+
+
+def test_a_plot_has_a_panel_for_each_metric_with_its_values():
+    history = fit(epochs=3, validation=DATA)
+    figure = history.plot()
+    for axes, name in zip(figure.axes, ["loss", "accuracy"], strict=True):
+        assert axes.get_title() == name
+        assert [[*line.get_ydata()] for line in axes.lines] == [
+            history[name],
+            history[f"val_{name}"],
+        ]
+    assert figure._repr_png_().startswith(b"\x89PNG")
+    with pytest.raises(ValueError, match="Did you mean 'loss'"):
+        history.plot("los")
+
+
+def test_tensorboard_reads_the_history_and_drops_what_a_restart_repeats(tmp_path):
+    fit(epochs=3, seed=1, callbacks=[fnn.TensorBoard(tmp_path)])
+    [first] = tmp_path.iterdir()
+    first.rename(tmp_path / "events.out.tfevents.0")
+    history = fit(epochs=2, callbacks=[fnn.TensorBoard(tmp_path)])
+    events = EventAccumulator(str(tmp_path)).Reload().Scalars("loss")
+    assert [event.step for event in events] == [6, 12]
+    assert [event.value for event in events] == pytest.approx(history["loss"])
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    with pytest.raises(ImportError, match="plot extra"):
+        fnn.History([{"epoch": 1, "loss": 1.0}]).plot()
