@@ -1,5 +1,8 @@
 """One of two processes that `test_cluster.py` starts."""
 
+import resource
+import sys
+
 import jax
 import numpy as np
 import optax
@@ -9,7 +12,14 @@ import fnn
 
 fnn.parallel.initialize()
 
-from tests.support import CLASSIFICATION, assert_close, blobs, stateful_net  # noqa: E402
+from tests.support import (  # noqa: E402
+    CLASSIFICATION,
+    assert_close,
+    assert_identical,
+    blobs,
+    normal,
+    stateful_net,
+)
 
 INDEX, SGD = jax.process_index(), optax.sgd(0.1)
 both, alone = fnn.parallel.data_parallel(), fnn.parallel.one_device()
@@ -53,3 +63,17 @@ for data, options, message in [
 ]:
     with pytest.raises(ValueError, match=message):
         fit(data, **options)
+
+# A write that fails in either process raises in both, and leaves the earlier checkpoint whole.
+tree = {"w": normal(64, 64)}
+split, limits = fnn.parallel.fully_sharded().put(tree), resource.getrlimit(resource.RLIMIT_FSIZE)
+with fnn.Checkpoints(sys.argv[1], max_to_keep=1) as checkpoints:
+    checkpoints.save(split, step=1)
+    for failing in (0, 1):
+        if failing == INDEX:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
+        with pytest.raises(fnn.Error, match="too large"):
+            checkpoints.save(split, step=2)
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert checkpoints.steps() == [1]
+    assert_identical(checkpoints.restore(), tree)

@@ -49,7 +49,7 @@ def cluster(*arguments, cwd):
 
 
 def finish(members, code=0):
-    outputs = [process.communicate(timeout=240) for process in members]
+    outputs = [process.communicate(timeout=180) for process in members]
     assert [process.returncode for process in members] == [code] * len(members), outputs
     return outputs
 
@@ -134,8 +134,8 @@ def test_a_sharded_checkpoint_keeps_its_promises_and_restores_anywhere(tmp_path)
 
 
 @pytest.mark.scripts
-def test_shares_disagreements_and_callbacks_from_python():
-    together("-m", "tests.parallel.member", cwd=ROOT)
+def test_shares_disagreements_callbacks_and_failed_writes(tmp_path):
+    together("-m", "tests.parallel.member", tmp_path, cwd=ROOT)
 
 
 def test_nothing_is_detected_or_exposed_unless_asked(monkeypatch):

@@ -23,6 +23,11 @@ def test_version_1_weights_and_checkpoints_open(tmp_path):
     assert_close((resumed.params, history["loss"]), (whole.params, expected["loss"]))
 
 
+def test_a_version_1_checkpoint_from_two_processes_opens():
+    restored = fnn.Checkpoints(V1 / "sharded").restore()
+    assert_identical(restored, {"w": np.arange(8, dtype=np.float32), "odd": np.ones(3, np.int32)})
+
+
 def test_version_1_programs_show_their_weights_signature_and_text():
     frozen, training = (fnn.export.load(V1 / f"{n}.safetensors") for n in ("frozen", "training"))
     assert_identical(frozen.weights, {"params": write.PARAMS})

@@ -32,13 +32,18 @@ def folder_of(path: Path) -> Path:
 
 def write(path: Path, arrays: Mapping[str, jax.Array], group: Group) -> dict[str, Any]:
     """Write the folder that goes with the file `path`, and return its description."""
+    from etils import epath
     from orbax import checkpoint as ocp
 
-    handler, target = ocp.PyTreeCheckpointHandler(), folder_of(path)
+    # The default handler has the others wait for a folder that the first may fail to make.
+    plain = jax.Array, ocp.type_handlers.ArrayHandler(array_metadata_store=None)
+    registry = ocp.type_handlers.create_type_handler_registry(plain)
+    handler, target = ocp.PyTreeCheckpointHandler(type_handler_registry=registry), folder_of(path)
 
     async def save() -> None:
         numbered = {str(i): array for i, array in enumerate(arrays.values())}
-        for pending in await handler.async_save(scratch, args=ocp.args.PyTreeSave(numbered)):
+        arguments = ocp.args.PyTreeSave(numbered)
+        for pending in await handler.async_save(epath.Path(scratch), args=arguments):
             pending.result()
 
     def begin() -> None:
@@ -52,7 +57,7 @@ def write(path: Path, arrays: Mapping[str, jax.Array], group: Group) -> dict[str
             thread.submit(asyncio.run, save()).result()
 
     def merge() -> list[str]:
-        handler.finalize(scratch)
+        handler.finalize(epath.Path(scratch))
         return sorted(p.relative_to(scratch).as_posix() for p in scratch.rglob("*") if p.is_file())
 
     def seal(names: list[str]) -> dict[str, str | None]:
@@ -79,6 +84,7 @@ def write(path: Path, arrays: Mapping[str, jax.Array], group: Group) -> dict[str
 
 def read(path: Path, description: Mapping[str, Any], like: Mapping[str, Any]) -> dict[str, Any]:
     """The arrays by name: placed as in `like`, or else in NumPy. Raises ValueError on damage."""
+    from etils import epath
     from orbax import checkpoint as ocp
 
     folder, hashes = folder_of(path), description["files"]
@@ -96,7 +102,7 @@ def read(path: Path, description: Mapping[str, Any], like: Mapping[str, Any]) ->
         for i, name in names.items()
     }
     arguments = ocp.args.PyTreeRestore(restore_args=wanted)
-    found = ocp.PyTreeCheckpointHandler().restore(folder, args=arguments)
+    found = ocp.PyTreeCheckpointHandler().restore(epath.Path(folder), args=arguments)
     return {name: found[i] for i, name in names.items()}
 
 
