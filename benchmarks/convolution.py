@@ -135,6 +135,7 @@ def main():
         print(f"plain {1e3 * times['plain']:.1f} ms; {ratios}; chose {chosen}", flush=True)
         if not options.all:
             error = error_against_float64(functions["auto"](*operands), operands, windows)
+            print(f"    error {error:.1e}")
             summary.append(
                 (times["auto"] / times["plain"], times["two in scan"] / 2 / times["auto"], error)
             )

@@ -184,3 +184,14 @@ def test_accelerators_get_xlas_own_convolution(platform):
     text = traced.lower(lowering_platforms=(platform,)).as_text()
     assert "stablehlo.convolution" in text
     assert "dot_general" not in text
+
+
+@pytest.mark.parametrize("seed", range(100, 104))
+def test_a_weight_gradient_in_strips_equals_the_plain_one(seed, force, monkeypatch):
+    monkeypatch.setattr(conv_direct, "_MAX_TERMS", 50)
+    x, w, options = random_problem(np.random.default_rng(seed), lambda rank, *_: rank < 3)
+    dy, results = normal(*by_definition(x, w, **options).shape), []
+    for lowering in (conv_direct.canonical, conv_direct.plain):
+        force(lowering)
+        results.append(with_gradients(functools.partial(fnn.ops.conv, **options), (x, w), dy))
+    assert_close(*results)

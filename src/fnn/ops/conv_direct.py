@@ -3,18 +3,25 @@
 Each takes `x` of shape `(batch, *size, in)` and `w` of shape `(*window, in // groups, out)`.
 """
 
+import dataclasses
 import functools
+import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from fnn.ops.backward import Arrays, Passes
+from fnn.ops.offsets import subpixel
 from fnn.ops.sums import sum_to_channels
 from fnn.ops.windows import Pairs, Windows
+
+# XLA sums a weight's gradient in longer runs the more outputs there are. Beyond so many positions
+# times outputs, the rounding error nears 1e-5; see `benchmarks/convolution.py`.
+_MAX_TERMS = 2**20
 
 
 def plain(x: jax.Array, w: jax.Array, windows: Windows) -> jax.Array:
@@ -40,17 +47,38 @@ def canonical(x: jax.Array, w: jax.Array, windows: Windows) -> jax.Array:
     def saving(x: jax.Array, w: jax.Array) -> tuple[Arrays, Arrays]:
         return forward(x := _stored(x), w), [x, w]
 
+    def unstrided(x: jax.Array, w: jax.Array, padding: Pairs) -> jax.Array:
+        return _upright(x, _stored(w), ones, padding, ones, ones)
+
     def backward(_: Arrays, saved: Arrays, cotangents: Arrays) -> Arrays:
         (x, w), dy = saved, _stored(cotangents[0])
-        flipped = jnp.flip(w, range(windows.rank)).reshape(windows.cells, *w.shape[-2:])
-        flipped = flipped.swapaxes(1, 2).reshape(*windows.window, w.shape[-1], w.shape[-2])
-        dx = _upright(dy, flipped, ones, windows.reversed, windows.stride, windows.dilation)
-        # For the weight's gradient, the batch and the input channels trade places.
-        pixels = _flat(x).swapaxes(0, 2).reshape(x.shape[-1], *windows.size, x.shape[0])
-        dw = _upright(pixels, _inward(dy), windows.dilation, windows.edges, ones, windows.stride)
-        return dx, _inward(dw)
+        turned = w.reshape(windows.cells, *w.shape[-2:]).swapaxes(1, 2)
+        turned = turned.reshape(*windows.window, w.shape[-1], w.shape[-2])
+        if windows.stride == ones:
+            flipped = jnp.flip(turned, range(windows.rank))
+            dx = _upright(dy, flipped, ones, windows.reversed, ones, windows.dilation)
+        else:  # XLA would multiply the gaps of the stride too
+            back = dataclasses.replace(windows, size=windows.output, padding=windows.edges)
+            dx = subpixel(dy, turned, back, unstrided)
+        return dx, _inward(functools.reduce(operator.add, _weight_gradients(x, dy, windows)))
 
     return Passes(forward, saving, backward)(x, w)[0]
+
+
+def _weight_gradients(x: jax.Array, dy: jax.Array, windows: Windows) -> Iterator[jax.Array]:
+    """That of each strip of rows. In it, the batch and the input channels trade places."""
+    rows, ones = windows.output[0], (1,) * windows.rank
+    terms = math.prod(dy.shape[:-1]) * min(max(dy.shape[-1], 16), 64)
+    count = min(rows, 16, -(-terms // _MAX_TERMS)) if isinstance(terms, int) else 1
+    for first, last in itertools.pairwise(rows * i // count for i in range(count + 1)):
+        start = first * windows.stride[0] - windows.padding[0][0]
+        stop = start + (last - first - 1) * windows.stride[0] + windows.span[0]
+        strip = x[:, max(start, 0) : max(stop, 0)]
+        before = min(max(-start, 0), stop - start)
+        edges = ((before, stop - start - before - strip.shape[1]), *windows.edges[1:])
+        pixels = _flat(strip).swapaxes(0, 2).reshape(x.shape[-1], *strip.shape[1:-1], x.shape[0])
+        kernel = _inward(dy[:, first:last])
+        yield _upright(pixels, kernel, windows.dilation, edges, ones, windows.stride)
 
 
 def _flat(x: jax.Array) -> jax.Array:

@@ -128,14 +128,13 @@ def choose(
         return conv_transformed.banded
     if max(windows.padded) > _MAX_TRANSFORMED_SIZE:
         return direct
-    # Costs are in multiplications of a forward pass. XLA's gradient multiplies a stride's gaps too.
+    # Costs are in multiplications of a forward pass.
     read, written = batch * math.prod(windows.size), positions
-    rows = written if unfold else (read + 2 * written) / 3
     costs: dict[Lowering, float] = {
-        direct: 0.9 * rows * math.prod(w_shape) + 36 * (read * channels + written * out)
+        direct: 0.9 * written * math.prod(w_shape) + 36 * (read * channels + written * out)
     }
     options = {conv_transformed.spectral: bilinear.fourier}
-    if max(windows.stride) == 1:
+    if max(windows.stride) == 1 and min(windows.window) > 2:
         options[conv_transformed.winograd] = bilinear.toom_cook
     for lowering, form in options.items():
         down, across = map(form, windows.axes())
@@ -154,7 +153,8 @@ def _transform_cost(
     there = channels * rows * width * (height + columns)
     back = out * new_height * columns * (rows + new_width)
     mixing = terms * (channels * out + 24 * (channels + out))
-    return float(batch * (there + back) + mixing + 18 * weights)
+    # Transformed weights are used once by each example, and the larger ones fall out of the cache.
+    return float(batch * (there + back) + mixing + (18 if weights < 2**21 else 45) * weights)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))

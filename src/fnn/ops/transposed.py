@@ -1,7 +1,6 @@
 """Transposed convolution."""
 
 import functools
-import math
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,8 @@ from jax.typing import ArrayLike
 
 from fnn.core.errors import ArgumentError, ShapeError
 from fnn.ops.convolution import Algorithm, conv, prepare
-from fnn.ops.windows import Padding, Sizes, Windows, check_padding, interleave, per_axis
+from fnn.ops.offsets import output_size, subpixel
+from fnn.ops.windows import Padding, Pairs, Sizes, Windows, check_padding, per_axis
 
 
 def conv_transpose(
@@ -42,7 +42,7 @@ def conv_transpose(
         pairs = tuple((max(total, 0) // 2, total - max(total, 0) // 2) for total in totals)
     crop = tuple((lo, hi - more) for (lo, hi), more in zip(pairs, extra, strict=True))
     windows = Windows(windows.size, windows.window, windows.stride, windows.dilation, crop)
-    if min(_output(windows)) < 1 or min(windows.size) < 1:
+    if min(output_size(windows)) < 1 or min(windows.size) < 1:
         raise ShapeError(f"padding {padding} leaves no output from an input of shape {x.shape}")
     return windows.batched(lambda batch: _lowered(batch, weight, windows, algorithm), x)
 
@@ -63,38 +63,12 @@ def plain(x: jax.Array, w: jax.Array, windows: Windows) -> jax.Array:
     )
 
 
-def subpixel(x: jax.Array, w: jax.Array, windows: Windows, algorithm: Algorithm) -> jax.Array:
-    """An ordinary convolution with an output channel for each offset within the stride."""
-    rank, stride, (inputs, out) = windows.rank, windows.stride, w.shape[-2:]
-    groups, zero = x.shape[-1] // inputs, w.dtype.type(0)
-    taps = [-(-k // s) for k, s in zip(windows.span, stride, strict=True)]
-    edges = zip(taps, stride, windows.span, windows.dilation, strict=True)
-    w = lax.pad(w, zero, [*((0, j * s - k, d - 1) for j, s, k, d in edges), (0, 0, 0), (0, 0, 0)])
-    w = w.reshape(*interleave(taps, stride), inputs, groups, out // groups)
-    evens, odds = range(0, 2 * rank, 2), range(1, 2 * rank, 2)
-    w = jnp.flip(w, evens).transpose(*evens, 2 * rank, 2 * rank + 1, *odds, 2 * rank + 2)
-    w = w.reshape(*taps, inputs, math.prod(stride) * out)
-
-    y = conv(x, w, padding=[j - 1 for j in taps], groups=groups, algorithm=algorithm)
-    coarse = y.shape[1:-1]
-    y = y.reshape(*y.shape[:-1], groups, *stride, out // groups)
-    spatial = interleave(range(1, rank + 1), range(rank + 2, 2 * rank + 2))
-    y = y.transpose(0, *spatial, rank + 1, 2 * rank + 2)
-    y = y.reshape(y.shape[0], *(m * s for m, s in zip(coarse, stride, strict=True)), out)
-    axes = zip(windows.padding, _output(windows), y.shape[1:-1], strict=True)
-    return lax.pad(
-        y, zero, [(0, 0, 0), *((-lo, lo + m - n, 0) for (lo, _), m, n in axes), (0, 0, 0)]
-    )
-
-
-def _output(windows: Windows) -> tuple[int, ...]:
-    axes = zip(windows.size, windows.stride, windows.span, windows.padding, strict=True)
-    return tuple((n - 1) * s + k - sum(crop) for n, s, k, crop in axes)
-
-
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _lowered(x: jax.Array, w: jax.Array, windows: Windows, algorithm: Algorithm) -> jax.Array:
-    tuned = functools.partial(subpixel, windows=windows, algorithm=algorithm)
+    def convolve(x: jax.Array, w: jax.Array, padding: Pairs) -> jax.Array:
+        return conv(x, w, padding=padding, groups=x.shape[-1] // w.shape[-2], algorithm=algorithm)
+
+    tuned = functools.partial(subpixel, windows=windows, convolve=convolve)
     y: jax.Array = lax.platform_dependent(
         x, w, cpu=tuned, default=functools.partial(plain, windows=windows)
     )
