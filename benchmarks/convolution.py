@@ -1,7 +1,7 @@
 """A sweep over random convolutions, forward and backward: `python -m benchmarks.convolution`.
 
 With `--all` it times every lowering, which is where the rule in `fnn.ops.convolution.choose` comes
-from (seed 0). Without, it checks "auto" against XLA's own convolution; use another seed for that.
+from (seeds 0 to 3). Without, it checks "auto" against XLA's own convolution, on another seed.
 """
 
 import argparse
@@ -63,7 +63,7 @@ def fastest(functions, operands):
     times = {name: [] for name in functions}
     for function in functions.values():
         jax.block_until_ready(function(*operands))
-    deadline = time.perf_counter() + 0.25 * len(functions)
+    deadline = time.perf_counter() + 0.5 * len(functions)
     while len(times["plain"]) < 2 or time.perf_counter() < deadline:
         for name, function in functions.items():
             start = time.perf_counter()
@@ -104,7 +104,7 @@ def candidates(x, w, windows):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--seed", type=int, default=4)
     parser.add_argument("--count", type=int, default=100)
     parser.add_argument("--all", action="store_true")
     options, summary = parser.parse_args(), []

@@ -186,9 +186,10 @@ def test_accelerators_get_xlas_own_convolution(platform):
     assert "dot_general" not in text
 
 
-@pytest.mark.parametrize("seed", range(100, 104))
-def test_a_weight_gradient_in_strips_equals_the_plain_one(seed, force, monkeypatch):
-    monkeypatch.setattr(conv_direct, "_MAX_TERMS", 50)
+@pytest.mark.parametrize("seed", range(100, 108))
+def test_the_gradients_for_large_inputs_equal_the_plain_ones(seed, force, monkeypatch):
+    monkeypatch.setattr(conv_direct, "_MAX_TERMS", 25)
+    monkeypatch.setattr(conv_direct, "_MANY_POSITIONS", 0)
     x, w, options = random_problem(np.random.default_rng(seed), lambda rank, *_: rank < 3)
     dy, results = normal(*by_definition(x, w, **options).shape), []
     for lowering in (conv_direct.canonical, conv_direct.plain):

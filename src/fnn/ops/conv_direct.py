@@ -17,11 +17,13 @@ from jax import lax
 from fnn.ops.backward import Arrays, Passes
 from fnn.ops.offsets import subpixel
 from fnn.ops.sums import sum_to_channels
-from fnn.ops.windows import Pairs, Windows
+from fnn.ops.windows import Pairs, Windows, nominal
 
 # XLA sums a weight's gradient in longer runs the more outputs there are. Beyond so many positions
 # times outputs, the rounding error nears 1e-5; see `benchmarks/convolution.py`.
 _MAX_TERMS = 2**20
+# From so many outputs on, skipping the gaps of a stride saves more than its copies cost.
+_MANY_POSITIONS = 3000
 
 
 def plain(x: jax.Array, w: jax.Array, windows: Windows) -> jax.Array:
@@ -54,10 +56,10 @@ def canonical(x: jax.Array, w: jax.Array, windows: Windows) -> jax.Array:
         (x, w), dy = saved, _stored(cotangents[0])
         turned = w.reshape(windows.cells, *w.shape[-2:]).swapaxes(1, 2)
         turned = turned.reshape(*windows.window, w.shape[-1], w.shape[-2])
-        if windows.stride == ones:
+        if windows.stride == ones or _positions(dy) < _MANY_POSITIONS:
             flipped = jnp.flip(turned, range(windows.rank))
-            dx = _upright(dy, flipped, ones, windows.reversed, ones, windows.dilation)
-        else:  # XLA would multiply the gaps of the stride too
+            dx = _upright(dy, flipped, ones, windows.reversed, windows.stride, windows.dilation)
+        else:
             back = dataclasses.replace(windows, size=windows.output, padding=windows.edges)
             dx = subpixel(dy, turned, back, unstrided)
         return dx, _inward(functools.reduce(operator.add, _weight_gradients(x, dy, windows)))
@@ -68,17 +70,21 @@ def canonical(x: jax.Array, w: jax.Array, windows: Windows) -> jax.Array:
 def _weight_gradients(x: jax.Array, dy: jax.Array, windows: Windows) -> Iterator[jax.Array]:
     """That of each strip of rows. In it, the batch and the input channels trade places."""
     rows, ones = windows.output[0], (1,) * windows.rank
-    terms = math.prod(dy.shape[:-1]) * min(max(dy.shape[-1], 16), 64)
-    count = min(rows, 16, -(-terms // _MAX_TERMS)) if isinstance(terms, int) else 1
+    terms = _positions(dy) * min(max(dy.shape[-1], 8), 64)
+    count = min(rows, 16, -(-terms // _MAX_TERMS))
     for first, last in itertools.pairwise(rows * i // count for i in range(count + 1)):
         start = first * windows.stride[0] - windows.padding[0][0]
         stop = start + (last - first - 1) * windows.stride[0] + windows.span[0]
-        strip = x[:, max(start, 0) : max(stop, 0)]
+        strip = x[:, max(start, 0) : max(stop, 0) if count > 1 else None]
         before = min(max(-start, 0), stop - start)
         edges = ((before, stop - start - before - strip.shape[1]), *windows.edges[1:])
         pixels = _flat(strip).swapaxes(0, 2).reshape(x.shape[-1], *strip.shape[1:-1], x.shape[0])
         kernel = _inward(dy[:, first:last])
         yield _upright(pixels, kernel, windows.dilation, edges, ones, windows.stride)
+
+
+def _positions(y: jax.Array) -> int:
+    return nominal(y.shape[0]) * math.prod(y.shape[1:-1])
 
 
 def _flat(x: jax.Array) -> jax.Array:

@@ -13,13 +13,11 @@ from jax.typing import ArrayLike
 from fnn.core.dtypes import widened
 from fnn.core.errors import ShapeError, check_choice, check_int
 from fnn.ops import bilinear, conv_direct, conv_transformed
-from fnn.ops.windows import Padding, Sizes, Windows
+from fnn.ops.windows import Padding, Sizes, Windows, nominal
 
 Algorithm: TypeAlias = Literal["auto", "direct"]
 Lowering: TypeAlias = Callable[[jax.Array, jax.Array, Windows], jax.Array]
 
-# An exported program has a symbolic batch size, which cannot be compared.
-_NOMINAL_BATCH = 32
 # The most elements that a lowering may hold in one temporary array.
 _MAX_TEMPORARY = 2**23
 # A transform's cost for each pixel grows with the map's side.
@@ -100,8 +98,7 @@ def choose(
     """The CPU lowering for these shapes. `benchmarks/convolution.py` sets the thresholds."""
     if not jnp.issubdtype(dtype, jnp.floating):
         return conv_direct.plain
-    batch = math.prod(x_shape[: -windows.rank - 1])
-    batch = batch if isinstance(batch, int) else _NOMINAL_BATCH
+    batch = nominal(math.prod(x_shape[: -windows.rank - 1]))
     channels, (inputs, out) = x_shape[-1], w_shape[-2:]
     positions = batch * math.prod(windows.output)
     can_unfold = windows.cells <= 64 and positions * windows.cells * channels <= _MAX_TEMPORARY
@@ -113,8 +110,9 @@ def choose(
             conv_direct.unfolded if can_unfold and channels > 8 * inputs else conv_direct.canonical
         )
 
-    # Unfolding pays where its rows are short, or where many outputs share them.
-    pays = windows.cells * channels <= 75 or out >= max(128, 2 * channels)
+    # Unfolding pays where its rows are short, or many outputs share them, while they stay in cache.
+    row = windows.cells * channels
+    pays = (row <= 75 or out >= max(128, 2 * channels)) and positions * row <= _MAX_TEMPORARY // 2
     unfold = windows.cells == 1 or (can_unfold and pays)
     direct = conv_direct.unfolded if unfold else conv_direct.canonical
 

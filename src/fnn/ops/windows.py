@@ -23,6 +23,11 @@ def per_axis(name: str, value: Sizes, rank: int, minimum: int = 1) -> tuple[int,
     return tuple(check_int(name, item, minimum) for item in values)
 
 
+def nominal(batch: Any) -> int:
+    """A batch size to plan with. An exported program's is symbolic, and cannot be compared."""
+    return batch if isinstance(batch, int) else 32
+
+
 def interleave(first: Iterable[int], second: Iterable[int]) -> list[int]:
     return [n for pair in zip(first, second, strict=True) for n in pair]
 
