@@ -13,17 +13,19 @@ default_role = "literal"
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"
 autodoc_preserve_defaults = True
+autodoc_default_options = {"special-members": "__call__"}
 napoleon_use_ivar = True
 
 reference = Path(__file__).with_name("api")
 reference.mkdir(exist_ok=True)
+inherited = ":inherited-members: Module, BaseException, Sequence, tuple"
 modules = [fnn, *filter(inspect.ismodule, (getattr(fnn, name) for name in fnn.__all__))]
 for module in modules:
     title = module.__name__
     lines = [title, "=" * len(title), "", f".. automodule:: {title}", ""]
     for name in module.__all__:
         if inspect.isclass(item := getattr(module, name)):
-            lines += [f".. autoclass:: {name}", "   :members:", ""]
+            lines += [f".. autoclass:: {name}", "   :members:", f"   {inherited}", ""]
         elif inspect.isfunction(item):
             lines += [f".. autofunction:: {name}", ""]
     (reference / f"{title}.rst").write_text("\n".join(lines))

@@ -265,3 +265,17 @@ def test_a_context_needs_its_mode_and_is_an_immutable_pytree():
         ctx.train = False
     assert len(jax.tree.leaves(ctx)) == 2
     assert jax.jit(lambda ctx: ctx)(ctx).train is True
+
+
+def test_a_repr_gives_the_settings_that_are_not_defaults():
+    net = fnn.nn.Sequential(fnn.nn.Conv2d(1, 4, 3, stride=2), jax.nn.relu, out=fnn.nn.Flatten())
+    assert repr(net) == (
+        "Sequential(Conv2d(in_channels=1, out_channels=4, window=(3, 3), stride=(2, 2)), relu, "
+        "out=Flatten())"
+    )
+
+
+def test_the_repr_of_a_large_model_fits_a_screen():
+    assert "12 x TransformerBlock(" in repr(fnn.models.GPT2())
+    for model in (fnn.models.GPT2(), fnn.models.ResNet(50)):
+        assert 5 < len(repr(model).splitlines()) <= 40

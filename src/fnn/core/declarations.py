@@ -37,7 +37,7 @@ class Declaration:
     def __repr__(self) -> str:
         return f"{type(self).__name__}({describe(self)})"
 
-    def create(self, key: jax.Array, path: str) -> jax.Array:
+    def _create(self, key: jax.Array, path: str) -> jax.Array:
         if jax.dtypes.canonicalize_dtype(self.dtype) != self.dtype:
             raise ArgumentError(f"{path} is {self.dtype}, which needs JAX's jax_enable_x64 setting")
         value = jnp.asarray(self.init(key, self.shape, self.dtype), self.dtype)
@@ -68,7 +68,7 @@ def create_all(declarations: Mapping[str, Declaration], key: jax.Array) -> dict[
                 wholes[layer] = part.whole(fold(key, *layer.split("/")))
             arrays[path] = jnp.asarray(wholes[layer][part.path], item.dtype)
         else:
-            arrays[path] = item.create(fold(key, *path.split("/")), path)
+            arrays[path] = item._create(fold(key, *path.split("/")), path)
     return arrays
 
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fnn.core import fields
+from fnn.core import fields, reprs
 from fnn.core.binding import Binding, Frame
 from fnn.core.context import Buffers, Context, Params
 from fnn.core.declarations import BoundBuffer, Buffer, Declaration, Param, create_all
@@ -140,12 +140,7 @@ class Module:
         _freeze(self)
 
     def __repr__(self) -> str:
-        shown = vars(unbound(self)).items()
-        items = [f"{name}={value!r}" for name, value in shown if not name.startswith("_")]
-        if len(line := ", ".join(items)) <= 100 and "\n" not in line:
-            return f"{type(self).__name__}({line})"
-        body = "".join(f"\n{item}," for item in items).replace("\n", "\n  ")
-        return f"{type(self).__name__}({body}\n)"
+        return reprs.show(unbound(self))
 
 
 def call(

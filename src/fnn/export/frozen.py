@@ -22,7 +22,8 @@ from fnn.store.checkpoints import Checkpoints
 class FrozenProgram(Program):
     """A model in evaluation mode. Call it like the model, with any batch size.
 
-    `weights` holds the `params` and `buffers` that its outputs depend on.
+    It comes from `inference` or `load`; the constructor is not public. `weights` holds the `params`
+    and `buffers` that its outputs depend on.
     """
 
     _kind = "frozen program"

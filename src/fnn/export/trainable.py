@@ -18,7 +18,10 @@ from fnn.train.step import Reduction, compute_gradients, make_step
 
 
 class TrainingProgram(Program):
-    """`startup` and `main`. It holds no weights: restore them with `fnn.Checkpoints`."""
+    """`startup` and `main`. It holds no weights: restore them with `fnn.Checkpoints`.
+
+    It comes from `training` or `load`; the constructor is not public.
+    """
 
     _kind = "training program"
 

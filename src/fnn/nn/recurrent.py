@@ -49,7 +49,7 @@ class Cell(Module):
         return after[0], self._state(after)
 
     @as_layer
-    def scan(
+    def _scan(
         self, x: jax.Array, state: Tree, real: jax.Array, reverse: bool
     ) -> tuple[jax.Array, Tree]:
         """Run over `(time, batch, in_features)`. A step that is not `real` keeps the state."""
@@ -162,12 +162,12 @@ class Recurrent(Module):
             real = (jnp.arange(len(x))[:, None, None] < lengths[:, None]) | ~valid
             x = nan_unless(valid, jnp.where(real, x, 0))
         if self.backward is None:
-            outputs, state = self.forward.scan(x, state, real, False)
+            outputs, state = self.forward._scan(x, state, real, False)
             return jnp.where(real, outputs, 0).swapaxes(0, 1), state
         if state is not None and not (isinstance(state, tuple) and len(state) == 2):
             raise ShapeError("with both directions, the state is a pair: (forward, backward)")
-        ahead, first = self.forward.scan(x, state and state[0], real, False)
-        back, second = self.backward.scan(x, state and state[1], real, True)
+        ahead, first = self.forward._scan(x, state and state[0], real, False)
+        back, second = self.backward._scan(x, state and state[1], real, True)
         outputs = jnp.where(real, jnp.concatenate([ahead, back], -1), 0)
         return outputs.swapaxes(0, 1), (first, second)
 

@@ -62,8 +62,8 @@ class Summary:
 def summary(model: Module, /, *args: Any, **kwargs: Any) -> Summary:
     """Each layer's path, arrays and parameter count, which includes those of its children.
 
-    Given example inputs, or `jax.ShapeDtypeStruct`s, it has the outputs' shapes too. Nothing is
-    computed or allocated. In a notebook it displays as a table.
+    Given example inputs, or a `jax.ShapeDtypeStruct` for each, it has the outputs' shapes too.
+    Nothing is computed or allocated. In a notebook it displays as a table.
 
     >>> fnn.summary(fnn.models.LeNet(), jnp.ones((64, 28, 28, 1)))
     path   layer   output                arrays                      parameters
