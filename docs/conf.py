@@ -3,6 +3,8 @@
 import inspect
 from pathlib import Path
 
+import jax.numpy as jnp
+
 import fnn
 
 project, release = "fnn", fnn.__version__
@@ -14,7 +16,22 @@ autodoc_member_order = "bysource"
 autodoc_typehints = "none"
 autodoc_preserve_defaults = True
 autodoc_default_options = {"special-members": "__call__"}
+autodoc_inherit_docstrings = False
 napoleon_use_ivar = True
+
+
+def constructor(app, what, name, item, options, signature, returns):
+    """Sphinx would show the arguments of `Module.__new__`, which takes any."""
+    if what == "class" and issubclass(item, fnn.Module):
+        arguments = inspect.signature(item.__init__)
+        shown = [p.replace(annotation=p.empty) for p in arguments.parameters.values()][1:]
+        return str(inspect.Signature(shown)).replace(repr(jnp.float32), "jnp.float32"), None
+    return None
+
+
+def setup(app):
+    app.connect("autodoc-process-signature", constructor)
+
 
 reference = Path(__file__).with_name("api")
 reference.mkdir(exist_ok=True)

@@ -29,6 +29,7 @@ def test_the_housing_table_has_its_known_least_squares_error():
         "a,b\r\n1.5,2\n  \n-3,400\r",
         "a,b\r1.5,2\r-3,400\r",
         "a;b\n1,5;2\n-3;400\n;\n",
+        "a;b\n1.500;2.0\n-3;400\n",
         'a,b\n"1,5",2\n-3,400\n',
         "Prices, 2024\n\nB \t A\tnote\n2\t1.5\tx, y\n\n400\t-3\t\n",
         'id, "a", "b",\n0, 1.5, 2,\n1, -3, 400,\n',
@@ -46,6 +47,7 @@ def test_a_table_as_people_save_it_gives_the_clean_result(text, tmp_path):
         ("a,b\n1,2020_01\n", "'2020_01', which is not a number"),
         ('a,b\n"1,234",2\n', "may be decimal or mark thousands"),
         ("a;b\n1,5;2.000\n", "may be decimal or mark thousands"),
+        ("a;b\n950;2\n1.300;3\n", "row 3, column 'a' has '1.300', whose point may be decimal"),
         ("Title\na,b\n\n1,5,2\n", "row 4 has more cells than the header's 2"),
         ("a,b,c\n1,2\n", "row 2 has fewer cells"),
         ('a,b,c\n1,2,"x\n3,4,y\n', "row 2 has a quote that is not closed"),
@@ -93,6 +95,13 @@ def test_the_housing_table_reads_alike_however_it_is_saved(tmp_path):
     assert np.array_equal(
         np.c_[fnn.data.read_table(tmp_path / "h.parquet", "medv").arrays], numbers
     )
+
+
+def test_an_accent_is_the_same_in_either_unicode_form(tmp_path):
+    rows = "x,e\u0301\n1,caf\u00e9\n2,cafe\u0301\n3,tea\n"
+    (tmp_path / "t.csv").write_text(rows, "utf-8")
+    read = fnn.data.read_table(tmp_path / "t.csv", "\u00e9")
+    assert (read.targets.tolist(), read.classes) == ([0, 0, 1], ("caf\u00e9", "tea"))
 
 
 def test_a_null_in_parquet_is_named(tmp_path):

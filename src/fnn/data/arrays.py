@@ -61,13 +61,10 @@ def _unpack(path: Path, name: str | None) -> NDArray[Any]:
         if name not in members:
             raise ValueError(f"name one of its arrays, {[*members][:20]}; got {name!r}")
         with archive.open(members[name]) as member:
-            first = np.lib.format.read_magic(member)[0] == 1
-            header = (
-                np.lib.format.read_array_header_1_0
-                if first
-                else np.lib.format.read_array_header_2_0
-            )
-            shape, _, dtype = header(member)
+            if np.lib.format.read_magic(member)[0] == 1:
+                shape, _, dtype = np.lib.format.read_array_header_1_0(member)
+            else:
+                shape, _, dtype = np.lib.format.read_array_header_2_0(member)
             if (size := math.prod(shape) * dtype.itemsize) > MAX_UNPACKED_BYTES:
                 raise ValueError(
                     f"{name} unpacks to {size:,} bytes, and the limit is {MAX_UNPACKED_BYTES:,}; "

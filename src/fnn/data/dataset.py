@@ -1,6 +1,7 @@
 """Examples that were read from a user's files, and what their targets mean."""
 
 import dataclasses
+import unicodedata
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -43,6 +44,11 @@ class Dataset:
         return f"Dataset({describe(self.inputs)}, {task})"
 
 
+def folded(name: str) -> str:
+    """What two spellings of one name share, whatever their letter case, width or accents' form."""
+    return unicodedata.normalize("NFKC", name).casefold()
+
+
 def check_task(task: Task | None) -> None:
     if task is not None:
         check_choice("task", task, ["classification", "regression"])
@@ -80,6 +86,6 @@ def check_classes(classes: Sequence[str], name: str) -> tuple[str, ...]:
         raise ArgumentError(f"{name} must have at least two classes; it has {[*classes]}")
     seen: dict[str, str] = {}
     for label in classes:
-        if (other := seen.setdefault(label.casefold(), label)) != label:
+        if (other := seen.setdefault(folded(label), label)) != label:
             raise ArgumentError(f"{name} has both {other!r} and {label!r}; spell them alike")
     return tuple(classes)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from fnn.core.errors import ArgumentError, nearest
 from fnn.core.files import PathLike
 from fnn.data.cells import Cells, opened
-from fnn.data.dataset import Dataset, Task, check_classes, check_task, from_numbers
+from fnn.data.dataset import Dataset, Task, check_classes, check_task, folded, from_numbers
 
 _NUMBER = r"\s*[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?\s*"
 _LARGEST = float(np.finfo(np.float32).max)
@@ -75,15 +75,15 @@ def _find(cells: Cells, names: Sequence[str]) -> list[int]:
     """The position of each column. Letter case counts only where two names differ in no more."""
     places: dict[str, list[int]] = {}
     for i, name in enumerate(cells.header):
-        places.setdefault(name.casefold(), []).append(i)
-    if missing := [name for name in names if name.strip().casefold() not in places]:
+        places.setdefault(folded(name), []).append(i)
+    if missing := [name for name in names if folded(name.strip()) not in places]:
         raise ValueError(
             f"its header lacks {', '.join(map(repr, missing[:20]))}; the nearest that it has is "
             f"{nearest(missing[0], cells.header):.80}"
         )
     found = []
     for name in map(str.strip, names):
-        alike = places[name.casefold()]
+        alike = places[folded(name)]
         if len(exact := [i for i in alike if cells.header[i] == name] or alike) > 1:
             raise ValueError(f"its header has the column {name!r} twice")
         found += exact
@@ -119,9 +119,8 @@ def _holds_labels(cells: Cells, column: int, task: Task | None) -> bool:
 def _labels(cells: Cells, column: int, name: str) -> tuple[NDArray[Any], tuple[str, ...] | None]:
     if empty := _first(cells, f"SELECT line FROM cells WHERE trim(coalesce(c{column}, '')) = ''"):
         raise ValueError(f"row {empty[0]}, column {cells.header[column]!r} is empty")
-    texts = cells.database.execute(f"SELECT trim(c{column}) AS text FROM cells").fetchnumpy()[
-        "text"
-    ]
+    query = f"SELECT nfc_normalize(trim(c{column})) FROM cells"
+    [texts] = cells.database.execute(query).fetchnumpy().values()
     positions = {text: i for i, text in enumerate(sorted({*texts}))}
     if len(positions) == len(texts) > 20:
         raise ValueError(f"{name} has another text in every row, so it names no classes")
@@ -132,8 +131,9 @@ def _labels(cells: Cells, column: int, name: str) -> tuple[NDArray[Any], tuple[s
 def _numbers(cells: Cells, columns: Sequence[int], exact: int | None = None) -> list[NDArray[Any]]:
     """Each column in float32, or the `exact` one in float64."""
     comma = "." if _has_decimal_commas(cells, columns) else "?"
+    point = "." if _has_decimal_points(cells, columns) else "?"
     # DuckDB would read 1_000 as a number. NaN and infinity are caught below.
-    casts = (f"TRY_CAST(translate(c{i}, ',_', '{comma}?') AS DOUBLE)" for i in columns)
+    casts = (f"TRY_CAST(translate(c{i}, ',._', '{comma}{point}?') AS DOUBLE)" for i in columns)
     listed = ", ".join(f"coalesce({cast}, 'nan') AS n{i}" for i, cast in enumerate(casts))
     found = [*cells.database.execute(f"SELECT {listed} FROM cells").fetchnumpy().values()]
     for place, i in enumerate(columns):
@@ -147,21 +147,33 @@ def _numbers(cells: Cells, columns: Sequence[int], exact: int | None = None) -> 
 
 def _has_decimal_commas(cells: Cells, columns: Sequence[int]) -> bool:
     """1,234 can be either. A comma is decimal only if no number has a point, and one settles it."""
-    row = f"concat_ws(' ', {', '.join(f'c{i}' for i in columns)})"
-    unlike_thousands = rf"regexp_replace({row}, '\b[1-9]\d{{0,2}},\d{{3}}\b', '', 'g')"
-    settled = cells.delimiter == ";" or _first(
-        cells, f"SELECT 1 FROM cells WHERE contains({unlike_thousands}, ',')"
-    )
-    points = rf"SELECT 1 FROM cells WHERE regexp_matches({row}, '\.\d')"
-    return bool(settled and not _first(cells, points))
+    if _first(cells, rf"SELECT 1 FROM cells WHERE regexp_matches({_joined(columns)}, '\.\d')"):
+        return False
+    return cells.delimiter == ";" or _settles(cells, columns, ",")
+
+
+def _has_decimal_points(cells: Cells, columns: Sequence[int]) -> bool:
+    """Spreadsheets that separate cells by semicolons write a thousand as 1.000."""
+    return cells.delimiter != ";" or _settles(cells, columns, ".")
+
+
+def _settles(cells: Cells, columns: Sequence[int], mark: str) -> bool:
+    """Whether some number has `mark` where it cannot separate thousands."""
+    rest = rf"regexp_replace({_joined(columns)}, '\b[1-9]\d{{0,2}}([{mark}]\d{{3}})+\b', '', 'g')"
+    return bool(_first(cells, f"SELECT 1 FROM cells WHERE contains({rest}, '{mark}')"))
+
+
+def _joined(columns: Sequence[int]) -> str:
+    return f"concat_ws(' ', {', '.join(f'c{i}' for i in columns)})"
 
 
 def _fault(text: str) -> str:
     if not text.strip():
         return "is empty"
     if re.fullmatch(_NUMBER, text, re.ASCII):
-        if "," in text and "e" not in text.lower():
-            return f"has {text!r:.80}, whose comma may be decimal or mark thousands"
+        if abs(float(text.replace(",", "."))) <= _LARGEST:
+            mark = "comma" if "," in text else "point"
+            return f"has {text!r:.80}, whose {mark} may be decimal or mark thousands"
         return f"has {text!r:.80}, which is too large for float32"
     return f"has {text!r:.80}, which is not a number"
 
