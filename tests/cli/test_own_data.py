@@ -1,4 +1,5 @@
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -115,3 +116,41 @@ def test_a_config_names_a_model_and_an_objective_in_the_working_folder(cli, monk
     cli(f"{command} --set model.args.outputs=1 --set train.objective=lab.nets:objective")
     assert [*fnn.load("run/weights.safetensors")["params"]] == ["mine"]
     assert predictions(cli("eval run --json"), "own") == [7]
+
+
+def test_the_best_epoch_can_be_used_and_old_weights_are_never_passed_off_or_lost(cli):
+    write_table("t.csv", a=normal(40), y=normal(41)[1:] ** 2)
+    command = f"{TABLE} --set optimizer.learning_rate=0.1 --set train.keep_best=true"
+    cli(f"{command} --set train.epochs=8")
+    losses = predictions(Path("run/metrics.jsonl").read_text(), "val_loss")
+    assert min(losses) < 0.99 * losses[-1]
+    assert predictions(cli("eval run --json --best"), "loss") == [pytest.approx(min(losses))]
+
+    weights = Path("run/weights.safetensors").read_bytes()
+    cli(f"{command} --set train.epochs=9 --resume")
+    Path("run/weights.safetensors").write_bytes(weights)  # as an interrupted run leaves them
+    with pytest.raises(UserWarning, match="of step 8, and the run has since gone on to step 9"):
+        cli("eval run")
+    shutil.rmtree("run/checkpoints")
+    assert "weights but no checkpoint" in cli(f"{command} --resume", fails=True)
+
+
+def test_fractions_are_not_cut_off_for_a_model_of_whole_numbers(cli):
+    np.savez("d.npz", x=np.arange(20).reshape(10, 2), y=normal(10))
+    data = "--set data.name=arrays --set data.path=d.npz --set data.inputs=x --set data.target=y"
+    cli(f"train table --out run {data} --set data.standardize=false --set train.epochs=1")
+    np.save("new.npy", [[1.9, 1.9]])
+    assert "has fractions" in cli("predict run new.npy", fails=True)
+
+
+def test_results_and_programs_say_which_rows_columns_and_classes_they_mean(cli):
+    write_table("t.csv", a=normal(40), b=normal(40) ** 2, y=["no", "yes"] * 20)
+    cli(f"{TABLE} --set train.epochs=1")
+    Path("new.csv").write_text("b,a\n1,2\n,\n3,4\n")
+    assert predictions(cli("predict run new.csv --json"), "row") == [2, 4]
+    cli("export run frozen")
+    program = fnn.export.load("frozen")
+    assert program.metadata == {"columns": ["a", "b"], "classes": ["no", "yes"]}
+    assert_identical(program(np.array([[2, 1]])), program(np.array([[2.0, 1.0]])))
+    with pytest.raises(ValueError, match="add a batch axis"):
+        program(np.ones(2))

@@ -12,7 +12,7 @@ from fnn.data.tables import read_columns
 
 def read(text, tmp_path, encoding="utf-8"):
     (tmp_path / "table.csv").write_bytes(text.encode(encoding))
-    return read_columns(tmp_path / "table.csv", ["a", "b"]).tolist()
+    return read_columns(tmp_path / "table.csv", ["a", "b"])[0].tolist()
 
 
 def test_the_housing_table_has_its_known_least_squares_error():
@@ -173,3 +173,20 @@ def test_columns_are_chosen_by_name_and_an_unnamed_index_is_left_out(tmp_path):
     assert table(text, tmp_path, features=["B", "a"]).inputs.tolist() == [[2, 1]]
     with pytest.warns(UserWarning, match="column 1 .* has no name"):
         assert table(text, tmp_path, ignore="note").columns == ("a", "b")
+
+
+@pytest.mark.parametrize("cell", ["{} kg".format, lambda i: i if i % 3 == 0 else "NA"])
+def test_spoilt_quantities_do_not_become_classes(cell, tmp_path):
+    text = "x,y\n" + "".join(f"{i},{cell(i % 90)}\n" for i in range(180))
+    with pytest.raises(OSError, match="not a number. If the column names classes, set task"):
+        table(text, tmp_path)
+    assert table(text, tmp_path, task="classification").classes
+
+
+def test_an_exponent_does_not_make_a_row_look_like_the_header(tmp_path):
+    assert len(table("0,1,y\n1,2,n\n3,1e-05,y\n5,6,n\n", tmp_path).inputs) == 3
+
+
+def test_a_column_that_float32_blurs_gives_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="'time' varies so little"):
+        table("time,y\n1700000000,0.5\n1700000060,0.7\n", tmp_path)

@@ -89,7 +89,9 @@ def test_an_ambiguous_call_raises(options, message):
 
 
 def test_cudnn_is_asked_for_on_a_gpu_refused_elsewhere_and_left_out_of_programs(monkeypatch):
-    fused, plain = (nn.MultiHeadAttention(8, 2, causal=True, kernel=k) for k in ("cudnn", "auto"))
+    fused, plain = (
+        nn.MultiHeadAttention(8, 2, causal=True, algorithm=k) for k in ("cudnn", "auto")
+    )
     params, x, asked = plain.init(KEY), normal(2, 5, 8), []
     real = np.array([[1, 1, 1, 0, 0], [0, 1, 1, 1, 1]])
     monkeypatch.setattr(attending.jax, "default_backend", lambda: "cpu")

@@ -154,3 +154,9 @@ def test_padding_cannot_reach_a_recurrent_layer_and_a_bad_length_shows():
     assert np.isnan(run(params, np.array([5, -1]))).all()
     with pytest.raises(ValueError, match="length 5 is outside the range 0 to 4"):
         layer.apply(params, x, lengths=np.array([5, 2]))
+
+
+def test_narrow_integers_are_checked_against_the_whole_range():
+    layer = nn.GRU(1, 1)
+    outputs, _ = layer.apply(layer.init(KEY), jnp.ones((1, 300, 1)), lengths=np.uint8([200]))
+    assert (outputs != 0).sum() == 200

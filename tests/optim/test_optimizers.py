@@ -153,3 +153,8 @@ def test_weight_decay_follows_a_selector():
 def test_mistakes_raise(action, message):
     with pytest.raises(ValueError, match=message):
         action()
+
+
+def test_a_decay_does_not_rise_to_its_default_end():
+    with pytest.raises(ValueError, match="would rise from 2e-05 to 0.0001; set end"):
+        fnn.optim.polynomial_decay(2e-5, 100)

@@ -115,3 +115,23 @@ def test_a_full_disk_raises_and_leaves_the_earlier_checkpoint_whole(tmp_path):
         signal.signal(signal.SIGXFSZ, handler)
     assert sorted(tmp_path.iterdir()) == before
     assert_identical(checkpoints.restore(), {"w": jnp.float32(1)})
+
+
+def test_saving_a_step_again_loses_neither_metrics_nor_arrays(tmp_path):
+    checkpoints = fnn.Checkpoints(tmp_path, keep_best="loss")
+    checkpoints.save({"a": jnp.zeros(1), "b": jnp.zeros(1)}, step=1, metrics={"loss": 0.5})
+    checkpoints.save(tree := {"a": jnp.ones(1), "b": jnp.ones(1)}, step=1)
+    assert [(c.step, c.metrics) for c in checkpoints.listing()] == [(1, {"loss": 0.5})]
+    with pytest.raises(ValueError, match="lose 1 of its arrays, such as 'b'"):
+        checkpoints.save(tree, step=1, only="a")
+    assert_identical(checkpoints.restore(), tree)
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    fnn.save("~/w", {"w": jnp.ones(1)})
+    save(fnn.Checkpoints("~/run"), 3)
+    assert [path.name for path in tmp_path.iterdir()] == ["home"]
+    assert fnn.load("~/w")["w"] == 1
+    assert fnn.Checkpoints(tmp_path / "home/run").steps() == [3]

@@ -294,3 +294,24 @@ def test_a_terminal_shows_a_bar(tmp_path):
     assert process.wait() == 0
     assert "━" in shown.decode()
     assert b"1/3" in shown
+
+
+def test_a_slot_that_overflows_under_a_finite_loss_stops_the_run():
+    batch = np.full((1, 1), 1e11, np.float32), np.zeros(1, np.float32)
+    with pytest.raises(fnn.Diverged, match=r"step 0: .*opt_state\[0\].nu\['weight'\] holds inf"):
+        fnn.fit(nn.Linear(1, 1), REGRESSION, OPTIMIZER, [batch], progress=False)
+
+
+def test_a_sum_needs_the_losses_apart():
+    def objective(model, x):
+        return {"loss": model(x).sum()}
+
+    with pytest.raises(ValueError, match="this loss is one number"):
+        fnn.fit(nn.Linear(1, 1), objective, OPTIMIZER, [normal(4, 1)], reduction="sum")
+
+
+@pytest.mark.parametrize("placement", [None, fnn.parallel.one_device()])
+def test_a_loaders_integers_do_not_wrap_around(placement):
+    batch = np.array([2**32 + 5]), np.zeros((1, 1), np.float32)
+    with pytest.raises(ValueError, match="beyond int32"):
+        fnn.fit(nn.Embedding(8, 1), REGRESSION, OPTIMIZER, [batch], placement=placement)

@@ -104,3 +104,31 @@ def test_a_run_killed_at_random_moments_ends_bit_identical(tmp_path):
         *(fnn.load(tmp_path / name / "result.safetensors") for name in ("killed", "whole"))
     )
     assert len([*(tmp_path / "killed/checkpoints").glob("*")]) <= 3  # two, and the lock
+
+
+def test_a_folder_given_as_a_path_keeps_what_it_kept(tmp_path):
+    fit(epochs=7, checkpoints=fnn.Checkpoints(tmp_path, None))
+    fit(epochs=8, checkpoints=tmp_path)
+    assert len(fnn.Checkpoints(tmp_path).steps()) == 8
+
+
+def test_a_run_whose_callback_went_back_to_an_earlier_state_resumes(tmp_path):
+    start, _ = fit(epochs=1)
+
+    def roll_back(run):
+        if len(run.history) == 2:
+            run.state = start
+
+    fit(epochs=3, callbacks=iter([roll_back]), checkpoints=tmp_path)
+    state, history = fit(epochs=4, callbacks=[roll_back], checkpoints=tmp_path)
+    whole, expected = fit(epochs=4, callbacks=[roll_back])
+    assert (state.step, history) == (3 * start.step, expected)
+    assert_identical(state, whole)
+
+
+def test_one_changed_label_among_thousands_is_noticed(tmp_path):
+    x, y = blobs(5000)
+    fit(Batches((x, y), 8), max_steps=1, checkpoints=tmp_path)
+    y[1] = (y[1] + 1) % 3
+    with pytest.raises(ValueError, match="fingerprint"):
+        fit(Batches((x, y), 8), max_steps=2, checkpoints=tmp_path)

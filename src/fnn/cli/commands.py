@@ -32,6 +32,7 @@ app = typer.Typer(
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="The folder that fnn train wrote.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, a line for each result.")]
 Averaged = Annotated[bool, typer.Option("--averaged", help="Use the weights' moving average.")]
+Best = Annotated[bool, typer.Option("--best", help="Use the checkpoint of lowest val_loss.")]
 
 
 @app.command("train")
@@ -75,10 +76,12 @@ def train_command(
 
 
 @app.command("eval")
-def eval_command(run: Run, *, json: Json = False, averaged: Averaged = False) -> None:
+def eval_command(
+    run: Run, *, json: Json = False, averaged: Averaged = False, best: Best = False
+) -> None:
     """Measure a trained model on its held-out data."""
     folder = RunFolder(run)
-    model, params, buffers = folder.trained(averaged=averaged)
+    model, params, buffers = folder.trained(averaged=averaged, best=best)
     settings = folder.config()
     preprocessing, (examples, held_out) = folder.preprocessing(), sources.load(settings.data)
     if held_out is None:
@@ -104,10 +107,11 @@ def predict_command(
     json: Json = False,
     invert: Annotated[bool, typer.Option("--invert", help="Images are dark on light.")] = False,
     averaged: Averaged = False,
+    best: Best = False,
 ) -> None:
     """Predict from raw input, with the run's own preprocessing."""
     folder = RunFolder(run)
-    model, params, buffers = folder.trained(averaged=averaged)
+    model, params, buffers = folder.trained(averaged=averaged, best=best)
     preprocessing = folder.preprocessing()
     forward = jax.jit(lambda p, b, x: preprocessing.restore(predict(model, p, b, preprocessing(x))))
     trained = functools.partial(forward, params, buffers)
@@ -123,11 +127,16 @@ def export_command(
     training: Annotated[bool, typer.Option("--training", help="A training program.")] = False,
     text: Annotated[bool, typer.Option("--text", help="Write readable StableHLO.")] = False,
     averaged: Averaged = False,
+    best: Best = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file.")] = False,
 ) -> None:
     """Write a program that takes raw input and runs without the model's code."""
     if file.exists() and not overwrite:
         raise ArgumentError(f"{file} exists; pass --overwrite to replace it")
+    if training and (averaged or best):
+        raise ArgumentError(
+            "a training program has no weights, so it takes no --averaged or --best"
+        )
     folder = RunFolder(run)
     settings, preprocessing = folder.config(), folder.preprocessing()
     x, y = preprocessing.example()
@@ -138,9 +147,10 @@ def export_command(
         optimizer = recipes.optimizer(settings.optimizer)
         program = export.training(model, objective, optimizer, (x, y))
     else:
-        model, params, buffers = folder.trained(averaged=averaged)
+        model, params, buffers = folder.trained(averaged=averaged, best=best)
         whole = nn.Sequential(preprocess=preprocessing, model=model, restore=preprocessing.restore)
         program = export.inference(whole, {"model": params}, x, buffers={"model": buffers})
+    program.metadata = preprocessing.model_dump(include={"columns", "classes"}, exclude_none=True)
     if text:
         write_text(file, program.text())
     else:

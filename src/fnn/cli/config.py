@@ -18,6 +18,7 @@ MAX_BYTES = 2**16
 MAX_DEPTH = 16
 # The parser's time and memory grow with the square of the parts of a dotted key.
 _MAX_DOTS = 256
+_NOT_DATA = "If it is data, use: fnn train table --set data.path=FILE --set data.target=COLUMN"
 
 
 def locate(name: str) -> Path:
@@ -39,7 +40,8 @@ def read(path: Path, settings: Sequence[str] = ()) -> Config:
     except UnicodeError:
         raise FileError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except ValueError as error:
-        raise FileError(f"cannot read {path}: {error}") from None
+        hint = "" if path.suffix.lower() == ".toml" else f". {_NOT_DATA}"
+        raise FileError(f"cannot read {path}: {error}{hint}") from None
     _anchor_data_path(table, path.parent)
     for setting in settings:
         _apply(table, setting)
@@ -119,6 +121,7 @@ def _explain(error: Any) -> str:
     key, keys = ".".join(map(str, error["loc"])), schema.keys()
     if error["type"] == "extra_forbidden":
         namesakes = [known for known in keys if known.endswith(f".{error['loc'][-1]}")]
+        namesakes = ["optimizer.learning_rate"] if error["loc"][-1] == "lr" else namesakes
         return f"unknown config key {key!r}. Did you mean {nearest(key, namesakes or keys)}?"
     if error["type"] == "missing":
         return f"the config needs the key {key!r}"

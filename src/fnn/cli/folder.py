@@ -3,6 +3,8 @@
 import importlib.util
 import json
 import math
+import shlex
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -16,21 +18,18 @@ from fnn.core.context import Buffers, Params
 from fnn.core.errors import ArgumentError, FileError
 from fnn.core.files import replacing, sweep, write_text
 from fnn.core.module import Module
-from fnn.store import shards
+from fnn.core.paths import Tree
+from fnn.optim import averaging
+from fnn.optim.search import find
+from fnn.store import container, shards
 from fnn.store.checkpoints import Checkpoints
-from fnn.store.weights import load
 from fnn.train.history import History
+from fnn.train.state import TrainState
 
 # The keys that may change when a run resumes, since they alter no step that it has taken.
 _FREE_KEYS = {
-    *(
-        "data.path",
-        "data.target_path",
-        "train.tensorboard",
-        "train.epochs",
-        "train.max_steps",
-        "train.patience",
-    ),
+    *("data.path", "data.target_path", "train.tensorboard"),
+    *("train.epochs", "train.max_steps", "train.patience"),
     *("train.checkpoint_every", "train.max_to_keep", "train.keep_best"),
     *("parallel.placement", "parallel.devices", "parallel.scheduler"),
 }
@@ -46,6 +45,7 @@ class RunFolder:
         self.checkpoint_folder = path / "checkpoints"
         self.curves_file = path / "curves.png"
         self.events_folder = path / "tensorboard"
+        self._finish = f"finish it with: fnn train {shlex.quote(str(self.config_file))} --resume"
         self._logged: int | None = None
 
     def check_free(self) -> None:
@@ -60,6 +60,11 @@ class RunFolder:
         if not self.config_file.exists():
             self.check_free()
             return
+        if self.weights_file.exists() and not Checkpoints(self.checkpoint_folder).steps():
+            raise FileError(
+                f"cannot resume {self.path}: it has weights but no checkpoint. Pass --overwrite to "
+                "train anew, or another --out."
+            )
         then, now = (configs.flat(c.model_dump(exclude_none=True)) for c in (self.config(), config))
         for key in sorted({*then, *now} - _FREE_KEYS):
             if then.get(key) != now.get(key):
@@ -111,16 +116,47 @@ class RunFolder:
             problem = error.errors()[0]["msg"]
             raise FileError(f"{self.preprocessing_file} is damaged: {problem}") from None
 
-    def trained(self, *, averaged: bool) -> tuple[Module, Params, Buffers]:
+    def save(self, state: TrainState) -> None:
+        weights = _weights(state.params, state.buffers, state.opt_state)
+        info = {"step": int(state.step)}
+        container.write(self.weights_file, container.Contents("weights", info, weights))
+
+    def trained(self, *, averaged: bool, best: bool) -> tuple[Module, Params, Buffers]:
         model = recipes.model(self.config(), self.preprocessing())
-        if not self.weights_file.exists():
-            raise FileError(f"{self.path} has no weights yet; finish it with fnn train --resume")
-        weights = load(self.weights_file)
+        weights = self._best() if best else self._last()
         if averaged and "averaged" not in weights:
             raise ArgumentError("--averaged needs a run that was trained with optimizer.ema_decay")
         if "params" not in weights:
             raise FileError(f"{self.weights_file} has no 'params'; fnn train did not write it")
         return model, weights["averaged" if averaged else "params"], weights.get("buffers", {})
+
+    def _last(self) -> Tree:
+        if not self.weights_file.exists():
+            raise FileError(f"{self.path} has no weights yet; {self._finish}")
+        contents, latest = container.read(self.weights_file), self._ranked().latest()
+        if latest not in (None, step := contents.info.get("step", latest)):
+            warnings.warn(
+                f"these weights are of step {step}, and the run has since gone on to step "
+                f"{latest}; {self._finish}",
+                stacklevel=1,
+            )
+        return contents.tree
+
+    def _best(self) -> Tree:
+        if not self.config().train.keep_best or (step := self._ranked().best()) is None:
+            raise ArgumentError("--best needs a run that finished an epoch with train.keep_best")
+        state = self._ranked().restore(step=step)
+        return _weights(state["params"], state["buffers"], state["opt_state"])
+
+    def _ranked(self) -> Checkpoints:
+        return Checkpoints(self.checkpoint_folder, keep_best="val_loss")
+
+
+def _weights(params: Params, buffers: Buffers, opt_state: Tree) -> Tree:
+    averaged = (
+        {"averaged": averaging.averaged(opt_state)} if find(opt_state, averaging.is_ema) else {}
+    )
+    return {"params": params, "buffers": buffers, **averaged}
 
 
 def to_json(row: dict[str, Any]) -> str:

@@ -52,6 +52,7 @@ def _file(path: Path) -> Iterator[str]:
     if container.read_header(path).kind in loading.KINDS:
         program = loading.load(path)
         yield f"{path}: {program._kind}, checksum verified"
+        yield from (f"{key}: {value}" for key, value in program.metadata.items())
         for name, sides in program.signature().items():
             for side, types in sides.items():
                 yield f"{name} {side}:"

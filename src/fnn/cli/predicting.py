@@ -23,11 +23,13 @@ def results(
     """For each example, where it came from and what the model says. All files are read first."""
     if invert and preprocessing.brightness is None:
         raise ArgumentError("--invert is for images, and this run was not trained on images")
-    for file, (x, has_rows) in [(file, _read(file, preprocessing, invert)) for file in files]:
+    for file, (x, rows) in [(file, _read(file, preprocessing, invert)) for file in files]:
+        if preprocessing.dtype == "int32" and x.dtype.kind == "f" and (x % 1 != 0).any():
+            raise ArgumentError(f"this run was trained on whole numbers, and {file} has fractions")
         batches = (np.asarray(batch, preprocessing.dtype) for batch in data.Batches(x, 256))
         outputs = (row for batch in batches for row in _rows(forward(batch)))
-        for row, output in enumerate(outputs, 1):
-            origin = {"file": str(file), "row": row} if has_rows else {"file": str(file)}
+        for i, output in enumerate(outputs):
+            origin: Result = {"file": str(file)} | ({} if rows is None else {"row": int(rows[i])})
             if not np.isfinite(output).all():
                 raise ArgumentError(f"the output for {_place(origin)} is not finite; is its input?")
             yield origin | _result(output, preprocessing.classes)
@@ -43,12 +45,12 @@ def _place(result: Result) -> str:
     return ":".join(str(result[key]) for key in ("file", "row") if key in result)
 
 
-def _read(file: Path, preprocessing: Preprocessing, invert: bool) -> tuple[NDArray[Any], bool]:
-    """The examples in a file, and whether it is of a kind that holds many."""
+def _read(file: Path, preprocessing: Preprocessing, invert: bool) -> tuple[NDArray[Any], Any]:
+    """The examples in a file and, if it is of a kind that holds many, the number of each."""
     shape, name = preprocessing.shape, file.name.lower()
     arrays = name.endswith((".npy", ".npz", ".idx", "ubyte", "ubyte.gz"))
     if preprocessing.columns and not arrays:
-        return read_columns(file, preprocessing.columns), True
+        return read_columns(file, preprocessing.columns)
     if preprocessing.brightness is not None and not arrays:
         image = data.read_image(file, (shape[0], shape[1], shape[2]), invert=invert)
         if abs(np.median(image) - preprocessing.brightness) > 200:
@@ -56,13 +58,13 @@ def _read(file: Path, preprocessing: Preprocessing, invert: bool) -> tuple[NDArr
             warnings.warn(
                 f"{file} looks like a negative of the data; {advice} --invert", stacklevel=1
             )
-        return image[None], False
+        return image[None], None
     x = data.read_array(file)
     if invert:
         raise ArgumentError(f"--invert is for image files, and {file} holds an array")
     for candidate in (x, x[..., None], x[None], x[None, ..., None]):
         if candidate.shape[1:] == shape:
-            return candidate, True
+            return candidate, range(1, len(candidate) + 1)
     raise ShapeError(f"expected examples of shape {shape}; {file} has shape {x.shape}")
 
 

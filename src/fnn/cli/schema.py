@@ -106,7 +106,7 @@ class Model(Section):
 class Schedule(Section):
     name: Literal["polynomial"] = "polynomial"
     decay_steps: Annotated[float, Field(ge=1)]
-    end: NonNegativeFloat = 1e-4
+    end: NonNegativeFloat | None = None
     power: NonNegativeFloat = 1.0
     cycle: bool = False
 

@@ -2,11 +2,9 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 
-from fnn import optim
 from fnn.cli import recipes, sources
 from fnn.cli.folder import RunFolder
 from fnn.cli.preprocessing import measure
@@ -15,7 +13,6 @@ from fnn.data.batches import Batches
 from fnn.data.dataset import Dataset
 from fnn.parallel.placement import group_of
 from fnn.store.checkpoints import Checkpoints, claim
-from fnn.store.weights import save
 from fnn.train.callbacks import Callback, EarlyStopping
 from fnn.train.events import TensorBoard
 from fnn.train.history import History
@@ -44,10 +41,8 @@ def train(
     settings = config.train
     examples, held_out = sources.load(config.data)
     preprocessing = measure(config, examples)
-    model, objective = (
-        recipes.model(config, preprocessing),
-        recipes.objective(config, preprocessing),
-    )
+    model = recipes.model(config, preprocessing)
+    objective = recipes.objective(config, preprocessing)
     optimizer = recipes.optimizer(config.optimizer)
     state = TrainState.create(model, optimizer, jax.random.key(settings.seed), placement=placement)
     data = Batches(
@@ -91,12 +86,9 @@ def train(
             microbatches=settings.microbatches,
             placement=placement,
         )
-        weights: dict[str, Any] = {"params": state.params, "buffers": state.buffers}
-        if config.optimizer.ema_decay is not None:
-            weights["averaged"] = optim.averaged(state.opt_state)
         group.first(lambda: folder.record(config, preprocessing))
         group.first(lambda: folder.log(history, rewrite=True))
-        save(folder.weights_file, weights)
+        folder.save(state)
         group.first(lambda: folder.draw(history))
     return history
 

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from fnn.core.errors import ArgumentError
+
 
 def floating(x: ArrayLike, fallback: Any = jnp.float32) -> jax.Array:
     """`x` in the type that a layer computes in: its own, or `fallback` if it holds integers."""
@@ -19,6 +21,17 @@ def widened(x: ArrayLike) -> jax.Array:
     """`x` in at least float32, for statistics, softmaxes and losses."""
     x = jnp.asarray(x)
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def check_integers(name: str, array: Any) -> Any:
+    """Refuse 64-bit integers that JAX would wrap around on their way to the device."""
+    if isinstance(array, np.ndarray) and array.dtype.kind in "iu" and array.size:
+        narrow = np.iinfo(jax.dtypes.canonicalize_dtype(array.dtype))
+        if narrow.dtype != array.dtype and (array.min() < narrow.min or array.max() > narrow.max):
+            raise ArgumentError(
+                f"{name} holds integers beyond {narrow.dtype}, which JAX would wrap around"
+            )
+    return array
 
 
 def cast_floats(tree: Any, dtype: Any) -> Any:

@@ -19,7 +19,7 @@ _SCRATCH = ".fnn-partial-"
 @contextlib.contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
     """Yield a path to write to. On success it is synced and takes the place of `path`."""
-    target = Path(path).resolve()
+    target = Path(path).expanduser().resolve()
     # A whole folder, since safetensors makes temporary files of its own beside its output.
     scratch = scratch_beside(target)
     try:

@@ -44,6 +44,7 @@ def read_labels(scores: jax.Array, labels: ArrayLike) -> jax.Array:
 
 def in_range(indices: jax.Array, count: int, noun: str = "label") -> jax.Array:
     """Where `0 <= indices < count`."""
+    indices = indices.astype(jnp.promote_types(indices.dtype, jnp.int32))  # or `count` may wrap
     valid = (indices >= 0) & (indices < count)
     return require(valid, indices, f"{noun} {{}} is outside the range 0 to {count - 1}")
 

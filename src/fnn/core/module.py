@@ -283,10 +283,8 @@ def _declarations(module: Module) -> Iterator[tuple[str, Declaration]]:
             yield join(*names), item
         elif isinstance(item, Module):
             for path, declaration in item._fnn_declared.items():
-                yield (
-                    path if module._fnn_wraps else join(*names, path),
-                    module._fnn_lift(declaration),
-                )
+                full = path if module._fnn_wraps else join(*names, path)
+                yield full, module._fnn_lift(declaration)
 
 
 def _check_item(module: Module, path: str, item: Any) -> Any:

@@ -17,6 +17,8 @@ MAX_BYTES = 2**31
 MAX_CELLS = 2**28
 MAX_COLUMNS = 2**12
 
+NUMBER = r"\s*[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?\s*"
+
 _TITLE_LINES = 50
 _MAX_LINE = 2**20
 _SEPARATOR = "[,;\t|]"
@@ -128,7 +130,11 @@ def _likeness(line: str, names: Sequence[str]) -> tuple[int, int]:
         return [cell.strip().strip('"').strip() for cell in re.split(_SEPARATOR, text.casefold())]
 
     found = {*cells(line)}
-    return sum({*cells(name)} <= found for name in names), sum(map(str.islower, found))
+    return sum({*cells(name)} <= found for name in names), sum(map(_is_word, found))
+
+
+def _is_word(cell: str) -> bool:
+    return cell.islower() and not re.fullmatch(NUMBER, cell)
 
 
 def _check_size(rows: int, columns: int) -> None:

@@ -15,7 +15,7 @@ Split: TypeAlias = tuple[NDArray[Any], NDArray[Any]]
 Task: TypeAlias = Literal["classification", "regression"]
 
 # Whole numbers of up to so many values are taken for classes.
-_FEW = 20
+FEW = 20
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -70,7 +70,7 @@ def from_numbers(
     distinct, labels = np.unique(values[:, 0], return_inverse=True)
     if task is None and 2 * len(distinct) > len(values):
         return values.astype(np.float32), None
-    if task is None and len(distinct) > _FEW:
+    if task is None and len(distinct) > FEW:
         # Quantities are spread thinly. Values that keep coming back may be classes or counts.
         if 5 * len(distinct) > len(values):
             return values.astype(np.float32), None

@@ -90,7 +90,8 @@ def read_image_folder(path: PathLike, shape: tuple[int, int, int]) -> Dataset:
         labels += [label] * len(images)
     if others:
         warnings.warn(
-            f"left out {len(others)} files that are not images of a class, such as {min(others)}",
+            f"left out {len(others)} files that are not images of a class, or are links to "
+            f"folders, such as {min(others)}",
             stacklevel=2,
         )
     if len(files) * math.prod(shape) > MAX_FOLDER_BYTES:
@@ -113,7 +114,7 @@ def _check_shape(shape: tuple[int, int, int]) -> None:
 
 
 def _files(folder: Path) -> list[Path]:
-    found = (p for p in folder.rglob("*") if not p.is_dir())
+    found = (p for p in folder.rglob("*") if p.is_symlink() or not p.is_dir())
     return sorted(p for p in found if not any(map(_is_litter, p.relative_to(folder).parts)))
 
 

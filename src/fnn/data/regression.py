@@ -23,7 +23,7 @@ def housing(path: PathLike | None = None) -> tuple[Split, Split]:
     >>> features.shape, prices.shape
     ((405, 13), (405, 1))
     """
-    table = read_columns(path or BUNDLED / "housing.csv", [*HOUSING_FEATURES, "MEDV"])
+    table, _ = read_columns(path or BUNDLED / "housing.csv", [*HOUSING_FEATURES, "MEDV"])
     train, test = np.delete(table, np.s_[4::5], 0), table[4::5]
     return (train[:, :-1], train[:, -1:]), (test[:, :-1], test[:, -1:])
 
@@ -35,5 +35,5 @@ def line() -> tuple[Split, Split]:
     >>> x.shape, y.shape
     ((17, 1), (17, 1))
     """
-    table = read_columns(BUNDLED / "line.csv", ["x", "y"])
+    table, _ = read_columns(BUNDLED / "line.csv", ["x", "y"])
     return (table[:17, :1], table[:17, 1:]), (table[17:, :1], table[17:, 1:])

@@ -10,8 +10,11 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from fnn.core.dtypes import check_integers
 from fnn.core.errors import ArgumentError, ShapeError
 from fnn.core.paths import Tree, describe, flatten
+
+_HASHED_WHOLE, _HASHED_AT_ONCE = 2**26, 2**20  # bytes
 
 
 class Rows:
@@ -46,11 +49,13 @@ def permutation(count: int, seeds: Sequence[int]) -> NDArray[np.int32]:
 
 
 def fingerprint(arrays: Tree) -> str:
-    """A hash of up to a thousand evenly spaced rows of each array."""
+    """A hash of each array. Of a large one, it covers a thousand evenly spaced rows."""
     digest = xxhash.xxh3_64()
     for array in flatten(arrays).values():
-        for row in np.asarray(array[:: -(-len(array) // 1000)]):
-            digest.update(row.tobytes())
+        step = 1 if array.nbytes <= _HASHED_WHOLE else -(-len(array) // 1000)
+        rows = step * max(1, _HASHED_AT_ONCE * len(array) // max(array.nbytes, 1))
+        for start in range(0, len(array), rows):
+            digest.update(np.asarray(array[start : start + rows : step]).tobytes())
     return digest.hexdigest()
 
 
@@ -80,8 +85,4 @@ def _as_array(keys: Any, leaf: Any) -> Any:
             f"{name} must be numbers with a row for each example; got {describe(array)}"
             + (". Of a Dataset, pass its .arrays" if hasattr(leaf, "arrays") else "")
         )
-    narrow = jax.dtypes.canonicalize_dtype(array.dtype)
-    narrowed = narrow != array.dtype and narrow.kind in "iu" and array.size
-    if narrowed and (array.min() < np.iinfo(narrow).min or array.max() > np.iinfo(narrow).max):
-        raise ArgumentError(f"{name} holds integers beyond {narrow}, which JAX would wrap around")
-    return array
+    return check_integers(name, array)

@@ -10,10 +10,12 @@ from numpy.typing import NDArray
 
 from fnn.core.errors import ArgumentError, nearest
 from fnn.core.files import PathLike
-from fnn.data.cells import Cells, opened
-from fnn.data.dataset import Dataset, Task, check_classes, check_task, folded, from_numbers
+from fnn.data.cells import NUMBER, Cells, opened
+from fnn.data.dataset import FEW, Dataset, Task, check_classes, check_task, folded, from_numbers
 
-_NUMBER = r"\s*[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?\s*"
+_NO_THOUSANDS = "save it with one decimal mark, and none for thousands"
+_TEXT_FEATURE = ". If the column is no feature, ignore it (in a config, with data.ignore)"
+_TEXT_TARGET = ". If the column names classes, set task to 'classification'"
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -59,12 +61,13 @@ def read_table(
         return Dataset(np.stack(inputs, 1), targets, classes, tuple(cells.header[i] for i in used))
 
 
-def read_columns(path: PathLike, names: Sequence[str]) -> NDArray[np.float32]:
-    """The number columns called `names`, in that order, as `(rows, len(names))`."""
+def read_columns(path: PathLike, names: Sequence[str]) -> tuple[NDArray[np.float32], NDArray[Any]]:
+    """The number columns called `names`, as `(rows, len(names))`, and each row's number."""
     with opened(path, names) as cells:
         used = _find(cells, names)
         _drop_blank_rows(cells)
-        return np.stack(_numbers(cells, used), 1)
+        [lines] = cells.database.execute("SELECT line FROM cells").fetchnumpy().values()
+        return np.stack(_numbers(cells, used), 1), lines
 
 
 def _listed(names: str | Sequence[str]) -> list[str]:
@@ -80,6 +83,7 @@ def _find(cells: Cells, names: Sequence[str]) -> list[int]:
         raise ValueError(
             f"its header lacks {', '.join(map(repr, missing[:20]))}; the nearest that it has is "
             f"{nearest(missing[0], cells.header):.80}"
+            + ('. Give several names as a list, ["a", "b"]' if "," in missing[0] else "")
         )
     found = []
     for name in map(str.strip, names):
@@ -108,12 +112,18 @@ def _drop_blank_rows(cells: Cells) -> None:
 
 def _holds_labels(cells: Cells, column: int, task: Task | None) -> bool:
     """A column that is mostly numbers is a number column with mistakes, not a set of labels."""
-    query = f"SELECT avg(regexp_full_match(c{column}, '{_NUMBER}')::INT) FROM cells"
-    numeric = _first(cells, query)[0] or 0
-    if task is None and numeric < 0.5:  # such as $1,200 or 12 %
-        query = rf"SELECT avg(regexp_full_match(c{column}, '[^\pL]*\d[^\pL]*')::INT) FROM cells"
-        numeric = _first(cells, query)[0] or 0
-    return task != "regression" and numeric < (1 if task else 0.5)
+
+    def share(pattern: str, rows: str = "cells") -> float:
+        query = f"SELECT avg(regexp_full_match(c{column}, '{pattern}')::INT) FROM {rows}"
+        return _first(cells, query)[0] or 0
+
+    if task is not None:
+        return task == "classification" and share(NUMBER) < 1
+    if max(share(NUMBER), share(r"[^\pL]*\d[^\pL]*")) >= 0.5:  # such as $1,200 or 12 %
+        return False
+    distinct = f"(SELECT DISTINCT c{column} FROM cells)"
+    many = _first(cells, f"SELECT count(*) FROM {distinct}")[0] > FEW
+    return not many or share(r"[^\pL]*\d.*", distinct) < 0.5  # such as 12 kg, or numbers among NA
 
 
 def _labels(cells: Cells, column: int, name: str) -> tuple[NDArray[Any], tuple[str, ...] | None]:
@@ -122,7 +132,7 @@ def _labels(cells: Cells, column: int, name: str) -> tuple[NDArray[Any], tuple[s
     query = f"SELECT nfc_normalize(trim(c{column})) FROM cells"
     [texts] = cells.database.execute(query).fetchnumpy().values()
     positions = {text: i for i, text in enumerate(sorted({*texts}))}
-    if len(positions) == len(texts) > 20:
+    if len(positions) == len(texts) > FEW:
         raise ValueError(f"{name} has another text in every row, so it names no classes")
     labels = np.fromiter(map(positions.get, texts), np.int32, len(texts))
     return labels, check_classes([*positions], name)
@@ -139,8 +149,16 @@ def _numbers(cells: Cells, columns: Sequence[int], exact: int | None = None) -> 
     for place, i in enumerate(columns):
         if (bad := ~(abs(found[place]) <= _LARGEST)).any():
             line, text = _first(cells, f"SELECT line, c{i} FROM cells OFFSET {bad.argmax()}")
-            hint = ". If the column is no feature, ignore it" if bad.all() and i != exact else ""
+            hint = ""
+            if bad.mean() > 0.5 and not re.fullmatch(NUMBER, text or "", re.ASCII):
+                hint = _TEXT_TARGET if i == exact else _TEXT_FEATURE
             raise ValueError(f"row {line}, column {cells.header[i]!r} {_fault(text or '')}{hint}")
+        if i != exact and 0 < np.ptp(found[place]) < abs(found[place]).max() / 2**16:
+            warnings.warn(
+                f"the column {cells.header[i]!r} varies so little for its size that float32 loses "
+                "most of it; subtract an offset, as from a timestamp",
+                stacklevel=3,
+            )
         found[place] = found[place] if i == exact else found[place].astype(np.float32)
     return found
 
@@ -170,12 +188,14 @@ def _joined(columns: Sequence[int]) -> str:
 def _fault(text: str) -> str:
     if not text.strip():
         return "is empty"
-    if re.fullmatch(_NUMBER, text, re.ASCII):
-        if abs(float(text.replace(",", "."))) <= _LARGEST:
-            mark = "comma" if "," in text else "point"
-            return f"has {text!r:.80}, whose {mark} may be decimal or mark thousands"
+    if not re.fullmatch(NUMBER, text, re.ASCII):
+        return f"has {text!r:.80}, which is not a number"
+    if abs(float(text.replace(",", "."))) > _LARGEST:
         return f"has {text!r:.80}, which is too large for float32"
-    return f"has {text!r:.80}, which is not a number"
+    mark = "comma" if "," in text else "point"
+    if not re.fullmatch(r"\s*[+-]?[1-9]\d{0,2}[.,]\d{3}\s*", text):
+        mark = "comma is decimal, while other cells have a point that"
+    return f"has {text!r:.80}, whose {mark} may be decimal or mark thousands; {_NO_THOUSANDS}"
 
 
 def _first(cells: Cells, query: str) -> Any:

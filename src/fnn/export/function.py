@@ -8,10 +8,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.extend.mlir import ir
 from jax.interpreters import mlir, partial_eval
 
+from fnn.core.dtypes import check_integers
 from fnn.core.errors import ArgumentError, FileError, ShapeError
 from fnn.core.keys import is_key, unwrap_key
 from fnn.core.paths import Tree, check_leaves, flatten, refill
@@ -92,7 +92,8 @@ class Function:
         return jax.jit(jax.export.deserialize(bytearray(self.code)).call)
 
     def _checked(self, arguments: Tree) -> list[jax.Array]:
-        given = {p: jnp.asarray(unwrap_key(leaf)) for p, leaf in flatten(arguments).items()}
+        leaves = flatten(arguments).items()
+        given = {p: jnp.asarray(check_integers(p, unwrap_key(leaf))) for p, leaf in leaves}
         inputs = {spec["path"]: spec for spec in self.info["inputs"]}
         batched = (given.get(path) for path, spec in inputs.items() if BATCH in spec["shape"])
         size = next((len(leaf) for leaf in batched if leaf is not None and leaf.ndim), 1)
@@ -102,8 +103,15 @@ class Function:
         for path, spec in inputs.items():
             shape = tuple(size if n == BATCH else n for n in spec["shape"])
             expected[path] = jax.ShapeDtypeStruct(shape, jnp.dtype(spec["dtype"]))
-            if path in given and np.can_cast(given[path].dtype, expected[path].dtype, "safe"):
-                given[path] = given[path].astype(expected[path].dtype)
+            if path not in given:
+                continue
+            if BATCH in spec["shape"] and given[path].ndim == len(shape) - 1:
+                raise ShapeError(
+                    f"{path} should have the shape {spec['shape']}; got {given[path].shape}. For "
+                    "one example, add a batch axis with x[None]."
+                )
+            if jnp.promote_types(given[path].dtype, spec["dtype"]) == spec["dtype"]:
+                given[path] = given[path].astype(spec["dtype"])
         check_leaves(expected, given, "the arguments do not fit this program", dtypes=True)
         return [given[path] for path in inputs]
 

@@ -27,4 +27,6 @@ def load(path: PathLike) -> Any:
     for name, info in contents.info["functions"].items():
         code, text = (np.asarray(contents.tree[part][name]).tobytes() for part in ("code", "text"))
         functions[name] = Function(info, code, text.decode())
-    return KINDS[contents.kind](functions, contents.tree["weights"])
+    program = KINDS[contents.kind](functions, contents.tree["weights"])
+    program.metadata = contents.info.get("metadata", {})
+    return program

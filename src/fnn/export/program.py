@@ -1,7 +1,7 @@
 """What both kinds of program share: named functions, weights, and one file."""
 
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -13,10 +13,13 @@ from fnn.store import container
 
 class Program:
     _kind: ClassVar[str]
+    weights: Tree
+    metadata: dict[str, Any]
 
     def __init__(self, functions: Mapping[str, Function], weights: Tree) -> None:
         self._functions = dict(functions)
         self.weights = weights
+        self.metadata = {}
 
     def signature(self) -> dict[str, dict[str, dict[str, str]]]:
         """For each function, the type of each of its `inputs` and `outputs`, by path."""
@@ -30,12 +33,15 @@ class Program:
         return "\n".join(f"// {name}\n{f.text}" for name, f in self._functions.items())
 
     def save(self, path: PathLike) -> None:
-        """Write one safetensors file, atomically and with a checksum."""
+        """Write one safetensors file, atomically and with a checksum.
+
+        The dict `metadata` goes with it, as JSON. `fnn export` puts `columns` and `classes` there.
+        """
         functions = self._functions.items()
         tree = {
             "weights": self.weights,
             "code": {name: np.frombuffer(f.code, np.uint8) for name, f in functions},
             "text": {name: np.frombuffer(f.text.encode(), np.uint8) for name, f in functions},
         }
-        info = {"functions": {name: f.info for name, f in functions}}
+        info = {"functions": {name: f.info for name, f in functions}, "metadata": self.metadata}
         container.write(path, container.Contents(self._kind, info, tree))

@@ -106,9 +106,8 @@ def from_torch(
         ):
             # A layout only moves elements, so applying it to their positions gives its inverse.
             positions = link.layout(np.arange(part.size, dtype=np.int32).reshape(link.shape))
-            arrays[link.path].reshape(*arrays[link.path].shape[: len(link.index)], -1)[link.index][
-                positions
-            ] = part
+            flat = arrays[link.path].reshape(*arrays[link.path].shape[: len(link.index)], -1)
+            flat[link.index][positions] = part
     params, buffers = (
         nest({p: jnp.asarray(arrays[p]) for p in declared(model, k)}) for k in (Param, Buffer)
     )

@@ -76,10 +76,10 @@ def _gpt2_tensors(tensors: dict[str, Any]) -> dict[str, Any]:
 
 
 def _file(name: PathLike, file: str) -> Path:
-    if isinstance(name, os.PathLike) or Path(name).is_dir():
-        if not Path(name, file).is_file():
+    if isinstance(name, os.PathLike) or Path(name).expanduser().is_dir():
+        if not Path(name, file).expanduser().is_file():
             raise FileError(f"{name} is not a folder that holds {file}")
-        return Path(name, file)
+        return Path(name, file).expanduser()
     huggingface_hub = import_extra(
         "huggingface_hub", "pretrained", f"{name} is no folder, and fetching it"
     )

@@ -14,7 +14,7 @@ from fnn.core.module import Module, as_layer
 from fnn.init import Xavier
 from fnn.nn.dropout import check_rate
 from fnn.nn.linear import Linear
-from fnn.ops.attending import Kernel, attention, check_mask, rotary
+from fnn.ops.attending import Algorithm, attention, check_mask, rotary
 
 
 @jax.tree_util.register_dataclass
@@ -36,7 +36,7 @@ class MultiHeadAttention(Module):
         context_features: The width of the `context`, for cross-attention.
         rotary_base: Turns on rotary positions; 10,000 is usual. See `fnn.ops.rotary`.
         dropout: Applies to the attention weights.
-        kernel: See `fnn.ops.attention`.
+        algorithm: See `fnn.ops.attention`.
 
     >>> layer = fnn.nn.MultiHeadAttention(32, 4, causal=True)
     >>> layer.apply(layer.init(jax.random.key(0)), jnp.ones((2, 10, 32))).shape
@@ -57,7 +57,7 @@ class MultiHeadAttention(Module):
         bias: bool = True,
         weight_init: Initializer = Xavier(),
         dtype: DTypeLike = jnp.float32,
-        kernel: Kernel = "auto",
+        algorithm: Algorithm = "auto",
     ) -> None:
         self.heads = check_int("heads", heads)
         self.kv_heads = heads if kv_heads is None else check_int("kv_heads", kv_heads)
@@ -75,10 +75,10 @@ class MultiHeadAttention(Module):
         if rotary_base and self.head_size % 2:
             raise ArgumentError(f"rotary positions need an even head size; got {self.head_size}")
         self.dropout = check_rate("dropout", dropout)
-        check_choice("kernel", kernel, ["auto", "cudnn"])
-        if kernel == "cudnn" and dropout:
-            raise ArgumentError("kernel='cudnn' takes no dropout")
-        self.kernel: Kernel = kernel
+        check_choice("algorithm", algorithm, ["auto", "cudnn"])
+        if algorithm == "cudnn" and dropout:
+            raise ArgumentError("algorithm='cudnn' takes no dropout")
+        self.algorithm: Algorithm = algorithm
 
         def linear(inputs: int, outputs: int) -> Linear:
             return Linear(inputs, outputs, bias=bias, weight_init=weight_init, dtype=dtype)
@@ -110,7 +110,7 @@ class MultiHeadAttention(Module):
         if positions is not None and not self.rotary_base:
             raise ArgumentError("positions have no effect without rotary_base")
         q, k, v = self._project(x, x if context is None else context, positions)
-        return self._attend(q, k, v, mask, key_mask, self.causal, self.kernel)
+        return self._attend(q, k, v, mask, key_mask, self.causal, self.algorithm)
 
     def init_cache(self, batch: int, capacity: int, dtype: DTypeLike = jnp.float32) -> KVCache:
         """An empty cache for `decode`, with room for `capacity` positions."""
@@ -164,7 +164,7 @@ class MultiHeadAttention(Module):
         mask: ArrayLike | None,
         key_mask: ArrayLike | None,
         causal: bool,
-        kernel: Kernel,
+        algorithm: Algorithm,
     ) -> jax.Array:
         if key_mask is not None:
             real = check_mask(key_mask, k.shape[:-2])[..., None, None, :]
@@ -173,6 +173,6 @@ class MultiHeadAttention(Module):
         rate = self.dropout if is_training(self) else 0.0
         key = next_key(self) if rate else None
         y = attention(
-            q, k, v, mask=mask, causal=causal, dropout=rate, dropout_key=key, kernel=kernel
+            q, k, v, mask=mask, causal=causal, dropout=rate, dropout_key=key, algorithm=algorithm
         )
         return self.out(jax.lax.collapse(y, -2))

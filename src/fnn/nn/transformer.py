@@ -15,7 +15,7 @@ from fnn.nn.attention import KVCache, MultiHeadAttention
 from fnn.nn.dropout import Dropout
 from fnn.nn.linear import Linear
 from fnn.nn.normalization import LayerNorm
-from fnn.ops.attending import Kernel
+from fnn.ops.attending import Algorithm
 
 
 class TransformerBlock(Module):
@@ -45,7 +45,7 @@ class TransformerBlock(Module):
         eps: float = 1e-5,
         weight_init: Initializer = Xavier(),
         dtype: DTypeLike = jnp.float32,
-        kernel: Kernel = "auto",
+        algorithm: Algorithm = "auto",
     ) -> None:
         hidden = 4 * features if hidden is None else hidden
         self.norm_first = norm_first
@@ -59,7 +59,7 @@ class TransformerBlock(Module):
             dropout=dropout,
             weight_init=weight_init,
             dtype=dtype,
-            kernel=kernel,
+            algorithm=algorithm,
         )
         self.norm2 = LayerNorm(features, eps=eps, dtype=dtype)
         self.up = Linear(features, hidden, weight_init=weight_init, dtype=dtype)

@@ -12,7 +12,7 @@ from fnn.core.dtypes import floating, widened
 from fnn.core.errors import ArgumentError, ShapeError, check_choice, check_real
 from fnn.core.paths import describe
 
-Kernel: TypeAlias = Literal["auto", "cudnn"]
+Algorithm: TypeAlias = Literal["auto", "cudnn"]
 
 # Causal attention on the CPU takes the queries in up to this many blocks, of at least this size.
 _MAX_BLOCKS, _MIN_BLOCK = 4, 64
@@ -27,7 +27,7 @@ def attention(
     causal: bool = False,
     dropout: float = 0.0,
     dropout_key: jax.Array | None = None,
-    kernel: Kernel = "auto",
+    algorithm: Algorithm = "auto",
 ) -> jax.Array:
     """`softmax(query · key / sqrt(size)) · value`, with the softmax in at least float32.
 
@@ -37,14 +37,14 @@ def attention(
         mask: True where a query may attend. It has every axis of `(..., heads, queries, keys)`,
             any of which may be 1. A query that may attend to nothing gives zeros.
         causal: Query `i` attends to the keys up to `i`.
-        kernel: "cudnn" asks for cuDNN's fused kernel, which needs a GPU and half precision, and
+        algorithm: "cudnn" asks for cuDNN's fused kernel, which needs a GPU and half precision, and
             takes no dropout. An exported program never uses it.
 
     >>> x = jnp.ones((2, 10, 4, 8))
     >>> fnn.ops.attention(x, x, x, causal=True).shape
     (2, 10, 4, 8)
     """
-    check_choice("kernel", kernel, ["auto", "cudnn"])
+    check_choice("algorithm", algorithm, ["auto", "cudnn"])
     q = floating(query)
     k, v = jnp.asarray(key, q.dtype), jnp.asarray(value, q.dtype)
     _check_shapes(q, k, v, causal)
@@ -53,9 +53,9 @@ def attention(
     if check_real("dropout", dropout, 0, 1) and (dropout_key is None or dropout == 1):
         raise ArgumentError("dropout must be below 1, and needs a dropout_key")
 
-    if kernel == "cudnn" and not any(map(jax.export.is_symbolic_dim, q.shape)):
+    if algorithm == "cudnn" and not any(map(jax.export.is_symbolic_dim, q.shape)):
         if dropout or jax.default_backend() != "gpu":
-            raise ArgumentError("kernel='cudnn' needs an NVIDIA GPU, and takes no dropout")
+            raise ArgumentError("algorithm='cudnn' needs an NVIDIA GPU, and takes no dropout")
         full = None if allowed is None else jnp.broadcast_to(allowed, scores)
         if causal and full is not None:
             full = jnp.tril(full)

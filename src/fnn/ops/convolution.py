@@ -106,9 +106,8 @@ def choose(
     if inputs != channels:
         if inputs == 1 and windows.cells <= 64:
             return conv_direct.depthwise
-        return (
-            conv_direct.unfolded if can_unfold and channels > 8 * inputs else conv_direct.canonical
-        )
+        many_groups = channels > 8 * inputs
+        return conv_direct.unfolded if can_unfold and many_groups else conv_direct.canonical
 
     # Unfolding pays where its rows are short, or many outputs share them, while they stay in cache.
     row = windows.cells * channels

@@ -33,7 +33,10 @@ def ema(
     The average starts at the initial parameters, and is kept in at least float32. With
     `zero_debias` it starts at zero and is divided by `1 - decay^t`, so they play no part.
     With `num_updates=True`, update `n` decays by `min(decay, (1 + n) / (10 + n))`; an integer is
-    the first `n`. Make this the outermost transformation, and read the result with `averaged`.
+    the first `n`. With both, the division uses the current decay, as in TensorFlow, which leaves
+    the first averages a few percent too large.
+
+    Make this the outermost transformation, and read the result with `averaged`.
 
     >>> optimizer = fnn.optim.ema(optax.sgd(1.0), 0.75)
     >>> _, opt_state = optimizer.update(jnp.array(-4.0), optimizer.init(0.0), 0.0)

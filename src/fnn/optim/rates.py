@@ -12,25 +12,30 @@ from fnn.core.errors import ArgumentError, check_real
 from fnn.core.paths import Tree
 from fnn.optim.search import find
 
+_END = 1e-4
+
 
 def polynomial_decay(
     learning_rate: float,
     decay_steps: float,
     *,
-    end: float = 1e-4,
+    end: float | None = None,
     power: float = 1.0,
     cycle: bool = False,
 ) -> Callable[[ArrayLike], jax.Array]:
     """The schedule `(learning_rate - end) · (1 - t / N)^power + end`, which then stays at `end`.
 
     `N` is `decay_steps`; with `cycle`, it is the first multiple of `decay_steps` that is at least
-    `t`. Unlike `optax.polynomial_schedule`, this is right under `jax.jit`.
+    `t`. Unlike `optax.polynomial_schedule`, this is right under `jax.jit`. By default `end` is
+    1e-4, so a lower `learning_rate` needs one.
 
     >>> fnn.optim.polynomial_decay(1.0, 4, end=0.0)(jnp.arange(6))
     Array([1.  , 0.75, 0.5 , 0.25, 0.  , 0.  ], dtype=float32)
     """
     check_real("learning_rate", learning_rate, 0)
-    check_real("end", end, 0)
+    if end is None and learning_rate < _END:
+        raise ArgumentError(f"the rate would rise from {learning_rate} to {_END}; set end")
+    last = check_real("end", _END if end is None else end, 0)
     check_real("power", power, 0)
     check_real("decay_steps", decay_steps, 1, 2**31 - 1)
     # XLA divides by multiplying with a rounded reciprocal, so count the steps left in integers.
@@ -46,7 +51,7 @@ def polynomial_decay(
         else:
             left = jnp.maximum(ticks - jnp.minimum(step, ticks) * ticks_per_step, 0)
         share = left / (step.astype(float) * ticks_per_step + left)
-        return jnp.asarray((learning_rate - end) * share**power + end)
+        return jnp.asarray((learning_rate - last) * share**power + last)
 
     return schedule
 

@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import ArrayLike
 
+from fnn.core.dtypes import check_integers
 from fnn.core.errors import ArgumentError, ShapeError, check_int
 from fnn.core.paths import Tree, choose, flatten, refill
 from fnn.parallel import devices as arrays
@@ -85,9 +86,8 @@ class Placement:
             even = shape and shape[0] % self.mesh.shape["data"] == 0
             sharding = _by_rows(self) if even else replicated(self)
             if rows is None:
-                return arrays.put(
-                    leaf if isinstance(leaf, jax.Array) else np.asarray(leaf), sharding
-                )
+                whole = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+                return arrays.put(check_integers("a batch", whole), sharding)
             return arrays.assemble(shape, sharding, lambda index: leaf[np.asarray(rows)[index[0]]])
 
         return jax.tree.map(place, batch)

@@ -12,7 +12,7 @@ from typing import Any, Literal, Self, SupportsFloat
 
 from fnn.core.errors import ArgumentError, FileError, check_direction, check_int
 from fnn.core.files import PathLike, sweep
-from fnn.core.paths import Selector, Tree
+from fnn.core.paths import Selector, Tree, flatten
 from fnn.parallel.group import Group
 from fnn.store import container, shards
 from fnn.store.weights import conform, subset
@@ -51,7 +51,7 @@ class Checkpoints:
         mode: Literal["min", "max"] = "min",
     ) -> None:
         check_direction(keep_best, mode)
-        self.directory = Path(directory).absolute()
+        self.directory = Path(directory).expanduser().absolute()
         self.max_to_keep = None if max_to_keep is None else check_int("max_to_keep", max_to_keep)
         self.keep_best = keep_best
         self.mode = mode
@@ -65,7 +65,11 @@ class Checkpoints:
         metrics: Mapping[str, SupportsFloat] | None = None,
         only: Selector | None = None,
     ) -> Path:
-        """Save a TrainState, or any tree at the given `step`. `only` selects a part of it."""
+        """Save a TrainState, or any tree at the given `step`. `only` selects a part of it.
+
+        This replaces a checkpoint of the same step, and takes over its metrics and its place in a
+        run of `fit`. It raises if the old one has arrays that the new one lacks.
+        """
         if step is None:
             step = state.get("step") if isinstance(state, Mapping) else getattr(state, "step", None)
         if step is None:
@@ -120,6 +124,16 @@ class Checkpoints:
         return f"Checkpoints({str(self.directory)!r}, steps={self.steps()})"
 
 
+def reopen(directory: PathLike) -> Checkpoints:
+    """The folder, set to keep what its last writer kept."""
+    paths = [path for _, _, path in _files(Checkpoints(directory))]
+    last = next(filter(None, map(_info, reversed(paths))), {})
+    if "keep" not in last:
+        return Checkpoints(directory)
+    max_to_keep, keep_best, mode = last["keep"]
+    return Checkpoints(directory, max_to_keep, keep_best=keep_best, mode=mode)
+
+
 def claim(checkpoints: Checkpoints) -> None:
     """Become the folder's one writer. The system drops the lock when the process dies."""
     import filelock
@@ -154,8 +168,10 @@ def write(
     group = Group.of(tree)
     group.check_equal(check_int("step", step, 0), "the step to save")
     serial = group.first(lambda: _next_serial(checkpoints))
+    old = group.first(lambda: _replaced(checkpoints, step, tree))
     path = checkpoints.directory / f"{serial:06}-step-{step}.safetensors"
-    info = {"step": step, "metrics": values, **extra}
+    keep = [checkpoints.max_to_keep, checkpoints.keep_best, checkpoints.mode]
+    info = {**old, "step": step, "metrics": values or old.get("metrics", {}), "keep": keep, **extra}
     container.write(path, container.Contents("checkpoint", info, tree))
     group.first(lambda: _prune(checkpoints, step))
     return path
@@ -165,6 +181,19 @@ def _next_serial(checkpoints: Checkpoints) -> int:
     claim(checkpoints)
     shards.sweep(checkpoints.directory)
     return 1 + max((serial for serial, _, _ in _files(checkpoints)), default=0)
+
+
+def _replaced(checkpoints: Checkpoints, step: int, tree: Tree) -> dict[str, Any]:
+    """The info of the checkpoint whose place `tree` takes, if there is one."""
+    for _, old_step, path in reversed(_files(checkpoints)):
+        if old_step == step and (info := _info(path)):
+            if lost := container.read_paths(path) - {*flatten(tree)}:
+                raise ArgumentError(
+                    f"this would replace {path}, and lose {len(lost)} of its arrays, such as "
+                    f"{min(lost)!r}. Save it elsewhere, or with fnn.save."
+                )
+            return info
+    return {}
 
 
 def _prune(checkpoints: Checkpoints, step: int) -> None:

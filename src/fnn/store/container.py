@@ -41,16 +41,17 @@ class Contents:
 
 def write(path: PathLike, contents: Contents) -> None:
     """In a cluster, every process calls this, and the first one writes the file."""
+    path = Path(path).expanduser()
     leaves, group = flatten(contents.tree), Group.of(contents.tree)
     apart = [p for p, x in leaves.items() if contents.kind == "checkpoint" and is_scattered(x)]
     parts = {name: unwrap_key(leaves.pop(name)) for name in apart}
-    more = {"shards": shards.write(Path(path), parts, group)} if parts else {}
+    more = {"shards": shards.write(path, parts, group)} if parts else {}
     leaves = {name: to_local(leaf) for name, leaf in leaves.items()}
     group.first(lambda: _write(path, contents, structure.tensors(leaves), more))
 
 
 def _write(
-    path: PathLike, contents: Contents, tensors: dict[str, NDArray[Any]], more: dict[str, Any]
+    path: Path, contents: Contents, tensors: dict[str, NDArray[Any]], more: dict[str, Any]
 ) -> None:
     entry = {
         "version": VERSION,
@@ -66,7 +67,7 @@ def _write(
             safetensors.numpy.save_file(tensors, written, metadata)
         except safetensors.SafetensorError as error:
             raise OSError(str(error)) from error
-    sweep(Path(path).parent, older_than=24 * 3600)
+    sweep(path.parent, older_than=24 * 3600)
 
 
 def read_header(path: PathLike) -> Contents:
@@ -74,6 +75,13 @@ def read_header(path: PathLike) -> Contents:
     with _opened(path) as file:
         entry = _entry(file.metadata() or {})
     return Contents(entry["kind"], entry["info"]) if entry else Contents(FOREIGN, {})
+
+
+def read_paths(path: PathLike) -> set[str]:
+    """The paths of a file's arrays, without reading them."""
+    with _opened(path) as file:
+        apart = (_entry(file.metadata() or {}) or {}).get("shards", {}).get("arrays", ())
+        return {*file.keys(), *(name for name, *_ in apart)}
 
 
 def read(path: PathLike, like: Tree = None) -> Contents:
@@ -91,7 +99,7 @@ def read(path: PathLike, like: Tree = None) -> Contents:
         if _digest(summaries) != entry["tensor_checksum"]:
             raise ValueError("its tensors do not match their checksum")
         if "shards" in entry:
-            arrays |= shards.read(Path(path), entry["shards"], models)
+            arrays |= shards.read(Path(path).expanduser(), entry["shards"], models)
         tree = structure.decode(entry["structure"], arrays.__getitem__)
         return Contents(entry["kind"], entry["info"], tree)
 
@@ -106,8 +114,8 @@ def _placed(array: NDArray[Any], like: Any) -> Any:
 
 @contextlib.contextmanager
 def _opened(path: PathLike) -> Iterator[Any]:
-    if not Path(path).is_file():
-        problem = "is a folder, not a file" if Path(path).is_dir() else "does not exist"
+    if not (path := Path(path).expanduser()).is_file():
+        problem = "is a folder, not a file" if path.is_dir() else "does not exist"
         raise FileError(f"{path} {problem}")
     try:
         with safetensors.safe_open(path, framework="numpy", backend="pread") as file:

@@ -46,10 +46,21 @@ def _raise(run: Run, cause: str) -> NoReturn:
 
 
 def _is_sound(before: TrainState, stretch: Stretch) -> bool:
-    after = stretch.carry
-    return bool(np.isfinite(stretch.totals[:, 0]).all()) and not _any_spoilt(
-        (before.params, before.buffers), (after.params, after.buffers)
-    )
+    finite = bool(np.isfinite(stretch.totals[:, 0]).all())
+    return finite and not _any_spoilt(_watched(before), _watched(stretch.carry))
+
+
+def _watched(state: TrainState) -> Tree:
+    return state.params, state.buffers, _slots(state)
+
+
+def _slots(state: TrainState) -> Tree:
+    """An infinite slot freezes its weight for good. Line searches mean their infinite scalars."""
+
+    def is_slot(leaf: jax.Array) -> bool:
+        return jnp.ndim(leaf) > 0 and jnp.issubdtype(leaf.dtype, jnp.inexact)
+
+    return jax.tree.map(lambda leaf: leaf if is_slot(leaf) else None, state.opt_state)
 
 
 def _spoilt(old: jax.Array, new: jax.Array) -> jax.Array:
@@ -83,7 +94,7 @@ def _explain(gradient: Gradient, before: TrainState, after: TrainState, batch: T
         order = {tap.path: i for i, tap in enumerate(taps.seen)}
         last = max(bad, key=lambda path: order.get(path.rpartition("/")[0], -1))
         return f"the loss is finite, but the gradient of {last} is not"
-    if found := _first_bad(after.params, "params"):
+    if found := _first_bad(after.params, "params") or _first_bad(_slots(after), "opt_state"):
         return f"the gradients are finite, but the optimizer's update is not: {found}"
     return _first_bad(after.buffers, "buffers") or "the compiled step overflowed"
 

@@ -25,7 +25,7 @@ class TensorBoard:
         self._event = load("tensorboard.compat.proto.event_pb2").Event
         self._records = load("tensorboard.summary.writer.record_writer")
         name = f"events.out.tfevents.{int(time.time())}.{uuid.uuid4().hex[:8]}.fnn"
-        self._path = Path(directory).absolute() / name
+        self._path = Path(directory).expanduser().absolute() / name
 
     def __call__(self, run: Run) -> None:
         if jax.process_index():

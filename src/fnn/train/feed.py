@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from fnn.core.dtypes import check_integers
 from fnn.core.errors import ArgumentError
 from fnn.core.paths import Tree, describe
 from fnn.data import batches
@@ -141,4 +142,6 @@ class Feed:
 
 def _snapshot(leaf: Any) -> Any:
     """A copy, since a loader may refill its buffers while the device still reads them."""
-    return leaf if isinstance(leaf, jax.Array) else np.asarray(leaf).copy()
+    return (
+        leaf if isinstance(leaf, jax.Array) else check_integers("a batch", np.asarray(leaf).copy())
+    )

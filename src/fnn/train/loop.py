@@ -18,7 +18,7 @@ from fnn.core.paths import Selector
 from fnn.optim.rates import get_learning_rate
 from fnn.parallel.group import reporting_losses
 from fnn.parallel.placement import Placement, check_placement, group_of
-from fnn.store.checkpoints import Checkpoints
+from fnn.store.checkpoints import Checkpoints, reopen
 from fnn.train import divergence, loaders
 from fnn.train.callbacks import Callback, EarlyStopping, Every
 from fnn.train.engine import Engine
@@ -67,6 +67,7 @@ def fit(
         callbacks: Functions of the `Run`, called after each epoch. See also `Every`.
         checkpoints: Saved after each epoch, or else every `checkpoint_every` steps, and on
             stopping. If the folder has a checkpoint, the run goes on from there, bit for bit.
+            Given as a path, the folder keeps what it was last told to, or else the last five.
         wrt, reduction, microbatches, gate: See `compute_gradients`. The history holds means.
         placement: The devices to train on, from `fnn.parallel`. In a cluster, every process makes
             the same call, with the same data.
@@ -88,7 +89,7 @@ def fit(
     gradient = Gradient.of(model, objective, wrt, reduction, microbatches, gate, placement)
     budgets = _budgets(epochs, max_steps, data, validation)
     if checkpoints is not None and not isinstance(checkpoints, Checkpoints):
-        checkpoints = Checkpoints(checkpoints)
+        checkpoints = reopen(checkpoints)
     if state is None:
         state = TrainState.create(model, optimizer, jax.random.key(seed), placement=placement)
     elif not isinstance(state, TrainState):
@@ -135,6 +136,7 @@ class _Loop:
         self.feed = Feed(self.engine, data, "data", marking=saving)
         self.length = loaders.length(data)
         self.validate: Evaluator | None = None
+        callbacks = tuple(callbacks)
         self.periodic = [c for c in callbacks if isinstance(c, Every)]
         self.after_epoch = [c for c in callbacks if not isinstance(c, Every)]
 

@@ -53,7 +53,7 @@ def batch_size(batch: Tree) -> Any:
     return next((leaf.shape[0] for leaf in jax.tree.leaves(batch) if jnp.ndim(leaf)), 1)
 
 
-def measure(model: Any, objective: Objective, batch: Tree) -> Totals:
+def measure(model: Any, objective: Objective, batch: Tree, summed: bool = False) -> Totals:
     """Run `objective` on a bound model, and total each of its entries."""
     if str(getattr(objective, "__module__", "")).startswith(("fnn.losses", "optax.losses")):
         raise ArgumentError("a loss is not an objective; pass fnn.supervised(loss)")
@@ -63,6 +63,10 @@ def measure(model: Any, objective: Objective, batch: Tree) -> Totals:
         raise ArgumentError(f'an objective returns a dict such as {{"loss": losses}}; got {got}')
     if taken := {"epoch", "step", "learning_rate"} & {*entries}:
         raise ArgumentError(f"the history has its own {taken.pop()!r}; rename that entry")
+    if summed and not isinstance(entries["loss"], Weighted) and not jnp.ndim(entries["loss"]):
+        raise ArgumentError(
+            "reduction='sum' needs the losses before any sum or mean, and this loss is one number"
+        )
     shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(batch)]
     square = getattr(entries["loss"], "shape", None) == (size, size) and size != 1
     if square and {(size,), (size, 1)} & {*shapes} and all(s[1:2] != (size,) for s in shapes[1:]):

@@ -8,7 +8,7 @@ from fnn.train.state import TrainState
 
 
 class Run:
-    """What a callback sees.
+    """What a callback sees; the constructor is not public.
 
     Attributes:
         state: The current TrainState. A callback may assign another, for a new learning rate, say.

@@ -42,13 +42,14 @@ class Saver:
             return False
         path, contents = folder.read(self._checkpoints, run.state)
         run.state = conform(contents.tree, run.state, None, path)
-        run.step = int(run.state.step)
+        # A callback may have gone back to an earlier state, while the run counted on.
+        run.step = contents.info["step"] if "run" in contents.info else int(run.state.step)
         progress = contents.info.get("run") or self._infer_progress(run)
         for name in self._settings | progress["data"]:
             if (then := progress["data"].get(name)) != (now := self._settings.get(name)):
                 raise ArgumentError(
                     f"cannot resume from {path}: the data's {name} was {then}, and now is {now}. "
-                    "Use the same data, or start a new run from checkpoints.restore(state)."
+                    "Use the same data, or start a new run in another folder."
                 )
         run.history, run._sums = History(progress["history"]), Sums(progress["sums"])
         run._first_step, run._position = progress["first_step"], progress["position"]

@@ -167,26 +167,24 @@ class Gradient:
         check_choice("gate", gate, ["none", "layer", "graph"])
         wrt = tuple(wrt) if isinstance(wrt, list) else wrt
         parts = check_int("microbatches", microbatches)
-        return cls(
-            model, objective, wrt, reduction, parts, gate, placement and check_placement(placement)
-        )
+        placement = placement and check_placement(placement)
+        return cls(model, objective, wrt, reduction, parts, gate, placement)
 
     def __call__(
         self, state: TrainState, batch: Tree, value_only: bool = False
     ) -> tuple[Params, Buffers, Totals]:
         trained = {} if value_only else self._trained(state.params)
+        summed = self.reduction == "sum"
 
         def differentiate(ctx: Context, part: Tree) -> tuple[Context, tuple[Tree, Totals]]:
             rows = split_batch(self.placement, part)
 
             def loss(trained: dict[str, jax.Array]) -> tuple[jax.Array, tuple[Context, Totals]]:
                 params = refill(state.params, trained)
-                totals, after = call(measure, self.model, params, ctx, self.objective, rows)
+                totals, after = call(measure, self.model, params, ctx, self.objective, rows, summed)
                 whole = self.microbatches == 1
-                return (self.metrics(totals)["loss"] if whole else totals["loss"][0]), (
-                    after,
-                    totals,
-                )
+                value = self.metrics(totals)["loss"] if whole else totals["loss"][0]
+                return value, (after, totals)
 
             grads, (after, totals) = scaling.grad(loss, trained, state.opt_state)
             return after, (grads, totals)
@@ -217,9 +215,8 @@ class Gradient:
             return grads
         groups: dict[str, dict[str, jax.Array]] = {}
         for path, grad in grads.items():
-            groups.setdefault(path.rpartition("/")[0] if self.gate == "layer" else "", {})[path] = (
-                grad
-            )
+            layer = path.rpartition("/")[0] if self.gate == "layer" else ""
+            groups.setdefault(layer, {})[path] = grad
         held = map(jax.lax.optimization_barrier, groups.values())
         return {path: grad for group in held for path, grad in group.items()}
 
