@@ -1,6 +1,7 @@
 """The hand-written backward passes against JAX's own derivatives of the plain forms."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -89,3 +90,13 @@ def test_a_tuned_convolution_has_its_gradient_under_shard_map():
     )
     w, x = normal(3, 3, 16, 4) / 9, normal(2, 5, 5, 16)
     assert_close(jax.jit(jax.grad(mapped))(w, x), jax.jit(jax.grad(loss))(w, x))
+
+
+@pytest.mark.parametrize("layer", [fnn.nn.LSTM(8, 8), fnn.nn.GRU(8, 8)], ids=["lstm", "gru"])
+def test_no_step_of_a_recurrence_copies_all_the_steps(layer):
+    gradient = jax.jit(jax.grad(lambda params, x: layer.apply(params, x)[0].sum()))
+    text = gradient.lower(layer.init(jax.random.key(0)), normal(4, 37, 8)).compile().as_text()
+    names = re.findall(r"body=(%[\w.]+)", text)
+    bodies = [part for part in text.split("\n\n") if part.partition(" ")[0] in names]
+    assert len(bodies) == 2
+    assert not re.findall(r"= f32\[37,4,\d+\]\S* copy\(", "".join(bodies))

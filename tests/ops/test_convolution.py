@@ -109,6 +109,19 @@ def test_random_shapes_match_the_definition_in_values_and_gradients(lowering, se
     assert_close(got, plain)
 
 
+@pytest.mark.parametrize("lowering", [conv_transformed.banded, conv_transformed.spectral])
+@pytest.mark.parametrize("seed", range(2))
+def test_the_forms_for_long_batches_match_the_definition(lowering, seed, force):
+    x, w, options = random_problem(np.random.default_rng(seed), LOWERINGS[lowering])
+    x = normal(33, *np.add(x.shape[1:-1], 8), x.shape[-1])
+    expected, conv = by_definition(x, w, **options), functools.partial(fnn.ops.conv, **options)
+    dy = normal(*expected.shape)
+    force(conv_direct.plain)
+    plain = with_gradients(conv, (x, w), dy)
+    force(lowering)
+    assert_close(with_gradients(conv, (x, w), dy), (expected, *plain[1:]))
+
+
 @EACH_LOWERING
 def test_every_lowering_works_under_every_transform(lowering, force):
     x, w = normal(2, 5, 4, 1), normal(3, 3, 1, 2)

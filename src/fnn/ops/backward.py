@@ -17,6 +17,12 @@ from jax.interpreters import ad, batching, mlir
 Arrays: TypeAlias = Sequence[jax.Array]
 
 
+def stored(x: jax.Array) -> jax.Array:
+    """Keep XLA from computing `x` anew inside each of its uses, or from folding it into them."""
+    held: jax.Array = jax.lax.optimization_barrier(x)
+    return held
+
+
 @dataclasses.dataclass(frozen=True)
 class Passes:
     """One function of some arrays, three ways.

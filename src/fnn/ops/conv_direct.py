@@ -14,8 +14,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fnn.ops.backward import Arrays, Passes
+from fnn.ops.backward import Arrays, Passes, stored
 from fnn.ops.offsets import subpixel
+from fnn.ops.products import dense
 from fnn.ops.sums import sum_to_channels
 from fnn.ops.windows import Pairs, Windows, nominal
 
@@ -47,13 +48,13 @@ def canonical(x: jax.Array, w: jax.Array, windows: Windows) -> jax.Array:
         return [_upright(x, w, windows.stride, windows.padding, ones, windows.dilation)]
 
     def saving(x: jax.Array, w: jax.Array) -> tuple[Arrays, Arrays]:
-        return forward(x := _stored(x), w), [x, w]
+        return forward(x := stored(x), w), [x, w]
 
     def unstrided(x: jax.Array, w: jax.Array, padding: Pairs) -> jax.Array:
-        return _upright(x, _stored(w), ones, padding, ones, ones)
+        return _upright(x, stored(w), ones, padding, ones, ones)
 
     def backward(_: Arrays, saved: Arrays, cotangents: Arrays) -> Arrays:
-        (x, w), dy = saved, _stored(cotangents[0])
+        (x, w), dy = saved, stored(cotangents[0])
         turned = w.reshape(windows.cells, *w.shape[-2:]).swapaxes(1, 2)
         turned = turned.reshape(*windows.window, w.shape[-1], w.shape[-2])
         if windows.stride == ones or _positions(dy) < _MANY_POSITIONS:
@@ -109,7 +110,7 @@ def _upright(
     if math.prod(w.shape[:-2]) <= math.prod(x.shape[1:-1]):
         return _convolve(x, w, stride, padding, x_dilation, w_dilation)
     edges = [(*pair, d - 1) for pair, d in zip(padding, x_dilation, strict=True)]
-    x = _stored(lax.pad(x, x.dtype.type(0), [(0, 0, 0), *edges, (0, 0, 0)]))
+    x = stored(lax.pad(x, x.dtype.type(0), [(0, 0, 0), *edges, (0, 0, 0)]))
     return _convolve(x, w, stride, ((0, 0),) * len(edges), None, w_dilation)
 
 
@@ -129,13 +130,12 @@ def _convolve(
 def unfolded(x: jax.Array, w: jax.Array, windows: Windows) -> jax.Array:
     """Gather each window into a row, then take one matrix product for each group."""
     groups, out = x.shape[-1] // w.shape[-2], w.shape[-1]
-    shifts = list(windows.shifts(_stored(windows.pad(x))))
+    x = windows.pad(x)
+    shifts = list(windows.shifts(stored(x) if windows.cells > 1 else x))
     if groups == 1:
-        rows = jnp.concatenate(shifts, -1)
-        y = rows.reshape(-1, rows.shape[-1]) @ w.reshape(-1, out)
-    else:
-        rows = jnp.concatenate([s.reshape(-1, groups, w.shape[-2]) for s in shifts], -1)
-        y = jnp.einsum("ngk,kgo->ngo", rows, w.reshape(-1, groups, out // groups))
+        return dense(jnp.concatenate(shifts, -1), w.reshape(-1, out))
+    rows = jnp.concatenate([s.reshape(-1, groups, w.shape[-2]) for s in shifts], -1)
+    y = jnp.einsum("ngk,kgo->ngo", rows, w.reshape(-1, groups, out // groups))
     return y.reshape(x.shape[0], *windows.output, out)
 
 
@@ -143,7 +143,7 @@ def depthwise(x: jax.Array, w: jax.Array, windows: Windows) -> jax.Array:
     """With one input channel in each group, the convolution is a sum of shifted products."""
 
     def shifted(x: jax.Array, w: jax.Array, windows: Windows = windows) -> Arrays:
-        shifts = windows.shifts(_stored(windows.pad(x)))
+        shifts = windows.shifts(stored(windows.pad(x)))
         products = map(operator.mul, shifts, w.reshape(windows.cells, -1))
         return [functools.reduce(operator.add, products)]
 
@@ -151,15 +151,9 @@ def depthwise(x: jax.Array, w: jax.Array, windows: Windows) -> jax.Array:
         (x, w), (dy,) = inputs, cotangents
         spread, back = windows.transposed(dy)
         (dx,) = shifted(spread, jnp.flip(w, range(windows.rank)), back)
-        dy, shifts = _stored(dy), windows.shifts(_stored(windows.pad(x)))
+        dy, shifts = stored(dy), windows.shifts(stored(windows.pad(x)))
         dw = jnp.stack([sum_to_channels(operator.mul, shift, dy) for shift in shifts])
         return dx, dw.reshape(w.shape)
 
     x = jnp.repeat(x, w.shape[-1] // x.shape[-1], -1)
     return Passes(shifted, lambda x, w: (shifted(x, w), []), backward)(x, w)[0]
-
-
-def _stored(x: jax.Array) -> jax.Array:
-    """Keep XLA from computing `x` anew inside each of its many uses."""
-    held: jax.Array = lax.optimization_barrier(x)
-    return held

@@ -15,7 +15,11 @@ from jax import lax
 from numpy.typing import NDArray
 
 from fnn.ops import bilinear
+from fnn.ops.backward import stored
+from fnn.ops.products import at_positions
 from fnn.ops.windows import Windows
+
+_LONG = 32  # examples, which then fill two vectors
 
 
 def banded(x: jax.Array, w: jax.Array, windows: Windows) -> jax.Array:
@@ -32,8 +36,7 @@ def banded(x: jax.Array, w: jax.Array, windows: Windows) -> jax.Array:
     lines = jnp.stack(pieces, 2).reshape(n, height, len(pieces), width * channels)
     starts = range(0, windows.span[0], row_gap)
     stacked = [lax.slice_in_dim(lines, i, i + (rows - 1) * down + 1, down, 1) for i in starts]
-    y = jnp.concatenate(stacked, -1).reshape(n * rows * len(pieces), len(matrix)) @ matrix
-    return y.reshape(n, rows, columns, out)
+    return at_positions(jnp.concatenate(stacked, -1), matrix).reshape(n, rows, columns, out)
 
 
 def tile_width(windows: Windows) -> int:
@@ -48,7 +51,20 @@ def winograd(x: jax.Array, w: jax.Array, windows: Windows) -> jax.Array:
 
 def spectral(x: jax.Array, w: jax.Array, windows: Windows) -> jax.Array:
     """Mix the channels frequency by frequency: for large kernels on small maps."""
-    return _separable(x, w, [bilinear.fourier(axis) for axis in windows.axes()])
+    forms = [bilinear.fourier(axis) for axis in windows.axes()]
+    # The many small products are fastest with their longer side last.
+    long = not jax.export.is_symbolic_dim(x.shape[0]) and x.shape[0] >= max(_LONG, w.shape[-1] + 1)
+    return (_batch_last if long and not _is_spread(x) else _separable)(x, w, forms)
+
+
+def _batch_last(x: jax.Array, w: jax.Array, forms: Sequence[bilinear.Form]) -> jax.Array:
+    """`_separable` for forms of one tile, with the batch as the innermost axis."""
+    n, (channels, out) = len(x), w.shape[-2:]
+    values = _along([form.of_input for form in forms], stored(x.reshape(n, -1).T))
+    weights = _along([form.of_kernel for form in forms], stored(w.swapaxes(-1, -2)))
+    products = weights.reshape(-1, out, channels) @ values.reshape(-1, channels, n)
+    y = stored(_along([form.to_output for form in forms], products).reshape(-1, n))
+    return jnp.reshape(stored(y.T), (n, *(len(form.to_output) for form in forms), out))
 
 
 def _separable(x: jax.Array, w: jax.Array, forms: Sequence[bilinear.Form]) -> jax.Array:
@@ -56,7 +72,7 @@ def _separable(x: jax.Array, w: jax.Array, forms: Sequence[bilinear.Form]) -> ja
     n, (channels, out) = x.shape[0], w.shape[-2:]
     (terms, tiles), (more_terms, more_tiles) = ((form.terms, form.tiles) for form in forms)
     # Fused with a reshape, a transpose is several times slower.
-    pixels = lax.optimization_barrier(lax.collapse(x, 1, 3).swapaxes(0, 1))
+    pixels = stored(lax.collapse(x, 1, 3).swapaxes(0, 1))
     values = _along([form.of_input for form in forms], pixels)
     weights = _along([form.of_kernel for form in forms], w).reshape(terms, 1, -1)
     weights = jnp.broadcast_to(weights, (terms, tiles, weights.shape[-1]))
@@ -68,7 +84,7 @@ def _separable(x: jax.Array, w: jax.Array, forms: Sequence[bilinear.Form]) -> ja
     )
     y = _along([form.to_output for form in forms], products)
     size = [len(form.to_output) for form in forms]
-    pixels = lax.optimization_barrier(y.reshape(math.prod(size), n, out))
+    pixels = stored(y.reshape(math.prod(size), n, out))
     return jnp.reshape(pixels.swapaxes(0, 1), (n, *size, out))
 
 
@@ -78,7 +94,10 @@ def _along(matrices: Sequence[NDArray[Any]], x: jax.Array) -> jax.Array:
     (rows, height), width = first.shape, second.shape[1]
     rest = x.size // (height * width)
     # The flat product is faster, but it buries the batch axis, which XLA would then gather.
-    spread = jax.typeof(x).sharding.mesh.size > 1
-    x = x.reshape((height, width, rest) if spread else (height, width * rest))
+    x = x.reshape((height, width, rest) if _is_spread(x) else (height, width * rest))
     x = jnp.tensordot(first, x, 1).reshape(rows, width, rest)
     return jnp.matmul(jnp.broadcast_to(second, (rows, *second.shape)), x)
+
+
+def _is_spread(x: jax.Array) -> bool:
+    return bool(jax.typeof(x).sharding.mesh.size > 1)

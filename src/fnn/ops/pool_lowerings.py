@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from fnn.ops.backward import stored
 from fnn.ops.windows import Windows, interleave
 
 
@@ -50,12 +51,10 @@ def _max_shifted_jvp(
     # A row of a window counts as more channels, which gives the innermost loop whole vectors.
     (*outer, row), axes = windows.window, _cell_axes(windows)[:-1]
     starts = np.arange(0, windows.cells, row).reshape(*(n for k in outer for n in (k, 1)), 1)
-    first, tiles = (
-        lax.optimization_barrier(jnp.concatenate([first - i for i in range(row)], -1)),
-        lax.optimization_barrier(lax.collapse(_tiles(dx, windows), -2)),
-    )
+    first = stored(jnp.concatenate([first - i for i in range(row)], -1))
+    tiles = stored(lax.collapse(_tiles(dx, windows), -2))
     chosen = jnp.where(jnp.expand_dims(first, axes) == starts, tiles, 0).sum(axes)
-    return top, functools.reduce(operator.add, jnp.split(lax.optimization_barrier(chosen), row, -1))
+    return top, functools.reduce(operator.add, jnp.split(stored(chosen), row, -1))
 
 
 def _tiles(x: jax.Array, windows: Windows) -> jax.Array:

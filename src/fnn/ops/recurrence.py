@@ -15,9 +15,6 @@ from fnn.ops.backward import Arrays, Passes
 Update: TypeAlias = Callable[[jax.Array, jax.Array, Arrays], Arrays]
 Project: TypeAlias = Callable[[jax.Array], jax.Array]
 
-# Up to this many rows, the state is the operand that the CPU's product should repack at each step.
-_FEW_ROWS = 32
-
 
 def plain(
     update: Update,
@@ -55,7 +52,7 @@ def hoisted(
     """As `plain`, with the weight's gradient outside the scan.
 
     `summed` says that `update` uses only the sum of its two gates, so that one stack holds both.
-    Each pass overwrites the stacks that it reads, which saves clearing arrays of that size.
+    Each pass then overwrites that stack, which saves clearing another of its size.
     """
 
     def simply(weight: jax.Array, bias: jax.Array, gates: jax.Array, *rest: jax.Array) -> Arrays:
@@ -63,14 +60,15 @@ def hoisted(
 
     def forward(*inputs: jax.Array) -> tuple[Arrays, Arrays]:
         weight, bias, gates, real, *state = inputs
-        product = _times(weight)
 
         def step(carry: Any, now: Arrays) -> tuple[Any, Any]:
             (before, stack), (t, counts) = carry, now
-            held = product(before[0]) + bias
-            rows = lax.optimization_barrier([stack[t] + held] if summed else [gates[t], held])
+            held = before[0] @ weight + bias
+            # Read after the write, or XLA may copy the whole stack at each step.
+            stack = _set(stack, stack[t] + held if summed else held, t)
+            rows = lax.optimization_barrier([stack[t]] if summed else [gates[t], held])
             after = _masked(update, counts, rows, before)
-            return (after, _set(stack, rows[-1], t)), (after[0], before)
+            return (after, stack), (after[0], before)
 
         start = state, gates if summed else jnp.zeros_like(gates)
         steps = [jnp.arange(len(gates)), real]
@@ -79,41 +77,26 @@ def hoisted(
 
     def backward(inputs: Arrays, saved: Arrays, cotangents: Arrays) -> Arrays:
         (weight, _, gates, real, *_), (stack, *before), (dys, *d_last) = inputs, saved, cotangents
-        product = _times(weight.T)
+        turned = lax.optimization_barrier(weight.T)
 
-        def step(carry: Any, now: Arrays) -> tuple[Any, None]:
-            (d_after, stacks), (t, dy, counts, *before) = carry, now
-            rows = lax.optimization_barrier([stack[t] for stack in stacks])
+        def step(carry: Any, now: Arrays) -> tuple[Any, Arrays]:
+            (d_after, stack), (t, dy, counts, *before) = carry, now
+            rows = lax.optimization_barrier([stack[t]] if summed else [gates[t], stack[t]])
             _, back = jax.vjp(functools.partial(_masked, update, counts), rows, before)
             d_rows, (dh, *rest) = back([d_after[0] + dy, *d_after[1:]])
             d_rows = lax.optimization_barrier(d_rows)
-            stacks = [_set(stack, row, t) for stack, row in zip(stacks, d_rows, strict=True)]
-            return ([dh + product(d_rows[-1]), *rest], stacks), None
+            d_before = [dh + d_rows[-1] @ turned, *rest]
+            if summed:
+                return (d_before, _set(stack, d_rows[0], t)), []
+            return (d_before, stack), d_rows
 
-        start = d_last, [stack] if summed else [gates, stack]
         steps = [jnp.arange(len(dys)), dys, real, *before]
-        (d_state, d_stacks), _ = lax.scan(step, start, steps, reverse=not reverse)
-        d_gates, d_held = d_stacks[0], d_stacks[-1]
+        (d_state, stack), d_stacks = lax.scan(step, (d_last, stack), steps, reverse=not reverse)
+        d_gates, d_held = (stack, stack) if summed else d_stacks
         d_weight = lax.collapse(before[0], 0, 2).T @ lax.collapse(d_held, 0, 2)
         return d_weight, d_held.sum((0, 1)), d_gates, jnp.zeros_like(real), *d_state
 
     return Passes(simply, forward, backward)(weight, bias, gates, real, *state)
-
-
-def _times(weight: jax.Array) -> Project:
-    turned = lax.optimization_barrier(weight.T)
-
-    def turned_product(h: jax.Array) -> jax.Array:
-        y: jax.Array = lax.optimization_barrier(jnp.inner(turned, h))
-        return y.T
-
-    def product(h: jax.Array) -> jax.Array:
-        if jax.export.is_symbolic_dim(h.shape[0]) or h.shape[0] > _FEW_ROWS:
-            return h @ weight
-        y: jax.Array = lax.platform_dependent(h, cpu=turned_product, default=lambda h: h @ weight)
-        return y
-
-    return product
 
 
 def _set(stack: jax.Array, row: jax.Array, t: jax.Array) -> jax.Array:
