@@ -15,7 +15,7 @@ def code_of(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M))
 
 
-@pytest.mark.scripts
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in PAGES if code_of(p)], ids=lambda page: page.name)
 def test_the_code_of_a_page_runs_from_top_to_bottom(page, tmp_path):
     python("-c", code_of(page), cwd=tmp_path)
@@ -34,7 +34,7 @@ def test_configs_are_valid(page, tmp_path):
         config.read(tmp_path / "config.toml")
 
 
-@pytest.mark.scripts
+@pytest.mark.slow
 def test_the_commands_on_users_files_run(tmp_path):
     """Those of the README and of the page on data, each page in a folder of its own."""
     rng = np.random.default_rng(0)

@@ -6,7 +6,7 @@ import pytest
 import fnn
 from tests.support import ROOT, python
 
-pytestmark = pytest.mark.scripts
+pytestmark = pytest.mark.slow
 
 
 def run(name, *arguments, cwd):

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support import ROOT
 
-pytestmark = pytest.mark.scripts
+pytestmark = pytest.mark.slow
 
 
 def run(name, folder):

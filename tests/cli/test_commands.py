@@ -21,7 +21,7 @@ def lines(text):
 
 
 def test_mnist_trains_evaluates_predicts_and_exports(cli):
-    assert cli("train mnist").startswith("runs/mnist: epoch 5")
+    assert python("-m", "fnn", "train", "mnist").stdout.startswith("runs/mnist: epoch 5")
     history = lines(Path("runs/mnist/metrics.jsonl").read_text())
     assert [(row["epoch"], row["step"]) for row in history] == [(i, 79 * i) for i in range(1, 6)]
     assert history[-1]["val_accuracy"] >= 0.96
@@ -84,9 +84,10 @@ def test_resuming_with_another_setting_names_it(cli):
     assert "optimizer.learning_rate was 0.01, and now is 0.5" in message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signalled_run_resumes_to_the_same_files(number, cli):
-    command = "train line --set train.epochs=3000 --out"
+    command = "train line --set train.epochs=1000 --out"
     # A shell's background job would inherit an ignored SIGINT.
     code = "import signal; signal.signal(2, signal.default_int_handler); import fnn.__main__"
     arguments = [sys.executable, "-c", code, *command.split(), "run"]

@@ -55,6 +55,7 @@ def test_text_labels_are_learnt_and_printed(cli):
     assert len([*Path("run/tensorboard").iterdir()]) == 1
 
 
+@pytest.mark.slow
 def test_an_image_folder_trains_with_augmentation_resumes_and_predicts(cli):
     rng = np.random.default_rng(0)
     for i, (name, colour) in enumerate([("red", (200, 0, 0)), ("blue", (0, 0, 200))] * 20):

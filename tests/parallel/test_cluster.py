@@ -69,7 +69,7 @@ def weights(run):
     return fnn.load(run / "weights.safetensors")
 
 
-@pytest.mark.scripts
+@pytest.mark.slow
 def test_two_processes_match_one_and_only_the_first_reports(tmp_path):
     python(*SHORT, "--out", "one", cwd=tmp_path, env=ON_CPU)
     first, second = together(*SHORT, "--out", "two", cwd=tmp_path)
@@ -80,7 +80,7 @@ def test_two_processes_match_one_and_only_the_first_reports(tmp_path):
     assert rows[1] == pytest.approx(rows[0], rel=1e-4)
 
 
-@pytest.mark.scripts
+@pytest.mark.slow
 @pytest.mark.parametrize("placement", [(), SHARDED], ids=["replicated", "sharded"])
 def test_a_killed_and_a_terminated_pair_end_with_the_weights_of_an_unbroken_one(
     placement, tmp_path
@@ -107,7 +107,7 @@ def test_a_killed_and_a_terminated_pair_end_with_the_weights_of_an_unbroken_one(
     assert_identical(weights(run), weights(tmp_path / "whole"))
 
 
-@pytest.mark.scripts
+@pytest.mark.slow
 def test_a_sharded_checkpoint_keeps_its_promises_and_restores_anywhere(tmp_path):
     often = "--set", "train.checkpoint_every=2", "--set", "train.max_to_keep=2"
     together(*SHORT, *SHARDED, *often, "--out", "run", cwd=tmp_path)
@@ -133,7 +133,7 @@ def test_a_sharded_checkpoint_keeps_its_promises_and_restores_anywhere(tmp_path)
     assert_close(weights(run)["params"], final, 1e-4)
 
 
-@pytest.mark.scripts
+@pytest.mark.slow
 def test_shares_disagreements_callbacks_and_failed_writes(tmp_path):
     together("-m", "tests.parallel.member", tmp_path, cwd=ROOT)
 

@@ -74,6 +74,7 @@ def small(data=None, **options):
     return fnn.fit(stateful_net(), CLASSIFICATION, SGD, data, progress=False, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", JOBS)
 def test_twenty_steps_match_one_device(job):
     expected, record = trained(job)
@@ -199,6 +200,7 @@ MODELS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in fnn.models.__all__ if name[0].isupper()])
 def test_every_model_lowers_for_accelerators_with_their_own_convolution(name):
     for model, batch, convolutions in MODELS[name]:

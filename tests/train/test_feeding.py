@@ -67,7 +67,7 @@ print(np.median(peaks) / 1024)
 """
 
 
-@pytest.mark.scripts
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_ten_times_the_mapped_data_takes_no_more_private_memory(tmp_path):
     small, large = (

@@ -88,6 +88,7 @@ def test_a_checkpoint_from_a_hand_written_loop_is_accepted(tmp_path):
     assert history["step"] == [7, 14, 21]
 
 
+@pytest.mark.slow
 def test_a_run_killed_at_random_moments_ends_bit_identical(tmp_path):
     """FNN_KILLS=50 runs the long form."""
     kills, rng = int(os.environ.get("FNN_KILLS", "3")), np.random.default_rng(0)
