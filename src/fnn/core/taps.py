@@ -3,12 +3,12 @@
 from collections.abc import Container
 from typing import Any, NamedTuple
 
-import jax.extend.core
-
 
 def trace_state() -> object:
     """Differs between the inside and the outside of any JAX transform."""
-    return jax.extend.core.get_opaque_trace_state()
+    from jax.extend.core import get_opaque_trace_state  # slow to import
+
+    return get_opaque_trace_state()
 
 
 class Tap(NamedTuple):

@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.mlir import ir
 from jax.interpreters import mlir, partial_eval
 
 from fnn.core.dtypes import check_integers
@@ -65,6 +64,8 @@ class Function:
             "structure": layout,
             "jax": jax.__version__,
         }
+        from jax.extend.mlir import ir  # slow to import
+
         with mlir.make_ir_context():
             module = ir.Module.parse(exported.mlir_module())
             text = module.operation.get_asm(large_elements_limit=64, enable_debug_info=False)

@@ -11,7 +11,6 @@ from typing import Any, TypeAlias
 
 import jax
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 Arrays: TypeAlias = Sequence[jax.Array]
@@ -55,7 +54,7 @@ def _apply_jvp(passes: Passes, inputs: Arrays, tangents: Arrays) -> tuple[Arrays
     types = tuple(jax.typeof(output).to_tangent_aval() for output in outputs)
     operands = *inputs, *saved, *(tangents[i] for i in live)
     rule = _Rule(passes, len(inputs), live, types)
-    return list(outputs), list(_tangent.bind(*operands, rule=rule))
+    return list(outputs), list(_tangent().bind(*operands, rule=rule))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,11 +97,16 @@ def _batch(
     return jax.vmap(rule, tuple(axes))(*operands), [0] * len(rule.types)
 
 
-_tangent = Primitive("fnn_tangent")
-_tangent.multiple_results = True
-_tangent.def_impl(_evaluate)
-_tangent.def_abstract_eval(lambda *_, rule: rule.types)
-mlir.register_lowering(_tangent, mlir.lower_fun(_evaluate))
-ad.primitive_transposes[_tangent] = _transpose
-ad.primitive_jvps[_tangent] = _jvp
-batching.primitive_batchers[_tangent] = _batch
+@functools.cache
+def _tangent() -> Any:
+    from jax.extend.core import Primitive  # slow to import
+
+    tangent = Primitive("fnn_tangent")
+    tangent.multiple_results = True
+    tangent.def_impl(_evaluate)
+    tangent.def_abstract_eval(lambda *_, rule: rule.types)
+    mlir.register_lowering(tangent, mlir.lower_fun(_evaluate))
+    ad.primitive_transposes[tangent] = _transpose
+    ad.primitive_jvps[tangent] = _jvp
+    batching.primitive_batchers[tangent] = _batch
+    return tangent
