@@ -6,7 +6,6 @@ Each `type: ignore` marks a mistake that the checkers must find, since an unneed
 # pyright: strict, reportUnnecessaryTypeIgnoreComment=true
 # JAX's and optax's own types are partly unknown.
 # pyright: reportUnknownMemberType=false, reportMissingTypeStubs=false
-# mypy: disable-error-code="import-untyped"
 from typing import TYPE_CHECKING, assert_type
 
 import jax
