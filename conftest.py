@@ -1,6 +1,9 @@
 """Set-up for the tests and the doctests."""
 
+import atexit
 import os
+import shutil
+import tempfile
 from unittest import mock
 
 import jax
@@ -11,11 +14,20 @@ import pytest
 
 import fnn
 
+# One compilation cache serves the workers and every process that a test starts.
+if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="fnn-tests-")
+    atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
 # Tests of bit-exact results need a GPU to sum in a fixed order.
 os.environ["XLA_FLAGS"] = f"--xla_gpu_deterministic_ops=true {os.environ.get('XLA_FLAGS', '')}"
 # The tests spend their time compiling, and LLVM's optimizer is half of that. XLA's own passes still
 # run, and the examples, docs and commands that the tests start as processes get the defaults.
-_FLAGS = f"--xla_backend_optimization_level=0 {os.environ['XLA_FLAGS']}"
+_LEVEL = "" if os.environ.get("FNN_OPTIMIZE") else "--xla_backend_optimization_level=0"
+_FLAGS = f"{_LEVEL} {os.environ['XLA_FLAGS']}"
 jax.config.update("jax_num_cpu_devices", 4)
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # several processes share one GPU
 with mock.patch.dict(os.environ, XLA_FLAGS=_FLAGS.strip()):

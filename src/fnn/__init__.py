@@ -17,15 +17,15 @@ from fnn.nn.surgery import capture, evaluating, replace, with_precision
 from fnn.store.checkpoints import Checkpoints
 from fnn.store.transferring import transfer
 from fnn.store.weights import load, save
-from fnn.train.callbacks import EarlyStopping, Every
-from fnn.train.evaluation import evaluate
-from fnn.train.events import TensorBoard
-from fnn.train.history import History
-from fnn.train.loop import fit
-from fnn.train.objectives import supervised
-from fnn.train.run import Diverged, Interrupted, Run
-from fnn.train.state import TrainState
+from fnn.train.loop import evaluate, fit, iterate
+from fnn.train.loop.failures import Diverged, Interrupted
+from fnn.train.reporting.callbacks import EarlyStopping, Every
+from fnn.train.reporting.events import TensorBoard
+from fnn.train.reporting.history import History
+from fnn.train.reporting.run import Run
 from fnn.train.step import apply_gradients, compute_gradients, make_step
+from fnn.train.step.objectives import supervised
+from fnn.train.step.state import TrainState
 
 if TYPE_CHECKING:
     from fnn import export, interop, models
@@ -74,6 +74,7 @@ __all__ = [
     "init",
     "interop",
     "is_training",
+    "iterate",
     "load",
     "losses",
     "make_step",

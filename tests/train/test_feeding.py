@@ -9,7 +9,7 @@ import pytest
 
 import fnn
 from fnn.data import Batches
-from fnn.train import blocks
+from fnn.train.feeding import blocks
 from tests.support import (
     CLASSIFICATION,
     assert_close,
@@ -49,7 +49,7 @@ def test_large_and_mapped_arrays_go_in_blocks_to_the_same_result(mapped, tmp_pat
     jax.clear_caches()
     with compilations() as names:
         state, history = fit(make(x), epochs=3, validation=Batches((x, Y), 5))
-    assert names.count("jit(_many)") == 2  # once to train and once to validate
+    assert names.count("jit(many)") == 2  # once to train and once to validate
     assert_close((state.params, [*history]), (expected[0].params, [*expected[1]]), 1e-4)
     assert_resumes_exactly(lambda: make(x), tmp_path / "run")
 
@@ -118,7 +118,7 @@ def test_a_length_that_is_too_short_loses_no_batch():
 def test_a_state_that_would_need_pickle_is_refused_at_once(tmp_path):
     data = Reshuffling()
     data.get_state = lambda: data.random
-    with pytest.raises(ValueError, match="must give bytes or JSON"):
+    with pytest.raises(ValueError, match="cannot save the data's state: it holds a Generator"):
         fit(data, checkpoints=tmp_path)
 
 

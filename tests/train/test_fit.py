@@ -14,6 +14,7 @@ import pytest
 import fnn
 from fnn import nn
 from fnn.data import Batches
+from fnn.train.loop.divergence import Watch
 from tests.support import (
     CLASSIFICATION,
     KEY,
@@ -82,13 +83,12 @@ def test_a_short_last_batch_costs_one_compilation_and_a_second_call_none():
 
     steps_compiled(40, optax.sgd(0.1)), steps_compiled(43, optax.sgd(0.1))
     for count, expected in [(40, 1), (43, 2)]:
-        optimizer = optax.sgd(0.1)
-        assert [steps_compiled(count, optimizer) for _ in range(2)] == [expected, 0]
+        assert [steps_compiled(count, optax.sgd(1 / count)) for _ in range(2)] == [expected, 0]
 
 
 def test_many_steps_share_a_dispatch(monkeypatch):
-    lengths, advance = [], fnn.Run._advance
-    monkeypatch.setattr(fnn.Run, "_advance", lambda r, s: (lengths.append(len(s)), advance(r, s)))
+    lengths, admit = [], Watch.admit
+    monkeypatch.setattr(Watch, "admit", lambda w, s: (lengths.append(len(s)), admit(w, s)))
     fit(Batches(blobs(20_000), 2))
     assert sum(lengths) == 10_000
     assert len(lengths) < 1000

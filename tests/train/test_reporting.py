@@ -6,9 +6,8 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import fnn
-from fnn.train import progress
-from fnn.train.run import Run
-from tests.support import CLASSIFICATION, KEY, blobs, stateful_net
+from fnn.train.reporting import progress
+from tests.support import CLASSIFICATION, blobs, stateful_net
 
 DATA, SGD = fnn.data.Batches(blobs(48), 8), optax.sgd(0.1)
 
@@ -20,10 +19,9 @@ def fit(**options):
 def test_a_log_gets_the_rate_and_the_time_left_without_the_compilation(monkeypatch, capsys):
     clock = itertools.chain([0, 29], itertools.count(39, 10))
     monkeypatch.setattr(progress, "time", type("time", (), {"monotonic": clock.__next__}))
-    run = Run(fnn.TrainState.create(stateful_net(), SGD, KEY))
     with progress.Progress(True, 1001) as shown:
-        for run.step in (1, 51, 101):
-            shown.show_steps(run)
+        for done in (1, 51, 101):
+            shown.show_steps(done, {"epoch": 1})
     assert capsys.readouterr().err == "51/1001  5 steps/s, 0:03:10 left  epoch 1\n"
 
 

@@ -40,9 +40,9 @@ def test_a_run_that_stopped_early_stays_stopped(tmp_path):
 def test_a_run_that_began_at_a_trained_state_resumes_as_that_run(tmp_path):
     start, _ = fit(max_steps=3)
     fit(max_steps=9, state=start, checkpoints=tmp_path)
-    assert_identical(
-        fit(epochs=2, state=start, checkpoints=tmp_path)[0], fit(epochs=2, state=start)[0]
-    )
+    state, history = fit(epochs=2, state=start, checkpoints=tmp_path)
+    assert_identical(state, fit(epochs=3)[0])
+    assert history["step"] == [7, 14, 21]  # the rest of a pass, and two whole ones
 
 
 def test_saves_fall_on_epochs_or_on_the_given_period(tmp_path):

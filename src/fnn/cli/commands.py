@@ -17,9 +17,9 @@ from fnn.core.files import write_text
 from fnn.core.module import predict
 from fnn.data.batches import Batches
 from fnn.data.rows import fingerprint
-from fnn.train.evaluation import evaluate
-from fnn.train.history import format_row
-from fnn.train.run import Interrupted
+from fnn.train.loop import evaluate
+from fnn.train.loop.failures import Interrupted
+from fnn.train.reporting.history import format_row
 
 app = typer.Typer(
     help="Train, evaluate and export neural networks.",

@@ -23,13 +23,13 @@ from fnn.optim import averaging
 from fnn.optim.search import find
 from fnn.store import container, shards
 from fnn.store.checkpoints import Checkpoints
-from fnn.train.history import History
-from fnn.train.state import TrainState
+from fnn.train.reporting.history import History
+from fnn.train.step.state import TrainState
 
 # The keys that may change when a run resumes, since they alter no step that it has taken.
 _FREE_KEYS = {
     *("data.path", "data.target_path", "train.tensorboard"),
-    *("train.epochs", "train.max_steps", "train.patience"),
+    *("train.epochs", "train.max_steps", "train.validate_every", "train.patience"),
     *("train.checkpoint_every", "train.max_to_keep", "train.keep_best"),
     *("parallel.placement", "parallel.devices", "parallel.scheduler"),
 }
@@ -144,7 +144,7 @@ class RunFolder:
 
     def _best(self) -> Tree:
         if not self.config().train.keep_best or (step := self._ranked().best()) is None:
-            raise ArgumentError("--best needs a run that finished an epoch with train.keep_best")
+            raise ArgumentError("--best needs a run that was validated with train.keep_best")
         state = self._ranked().restore(step=step)
         return _weights(state["params"], state["buffers"], state["opt_state"])
 

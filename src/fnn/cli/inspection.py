@@ -11,7 +11,7 @@ from fnn.core.paths import Tree, describe, flatten
 from fnn.export import loading
 from fnn.store import container
 from fnn.store.checkpoints import Checkpoints
-from fnn.train.history import format_row
+from fnn.train.reporting.history import format_row
 
 
 def report(path: Path) -> Iterator[str]:

@@ -20,7 +20,8 @@ from fnn.core.effects import is_training, next_key
 from fnn.core.errors import ArgumentError, ShapeError
 from fnn.core.module import Module, predict
 from fnn.parallel import cluster
-from fnn.train.objectives import Entries, Objective, supervised
+from fnn.train.step.objectives import Objective, supervised
+from fnn.train.step.totals import Entries
 
 _OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
     "sgd": optax.sgd,

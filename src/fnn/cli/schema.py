@@ -142,6 +142,7 @@ class Train(Section):
     microbatches: PositiveInt = 1
     seed: Annotated[NonNegativeInt, Field(lt=2**31)] = 0
     shuffle: bool = True
+    validate_every: PositiveInt | None = None
     patience: PositiveInt | None = None
     checkpoint_every: PositiveInt | None = None
     max_to_keep: PositiveInt = 5

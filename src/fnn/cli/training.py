@@ -13,12 +13,12 @@ from fnn.data.batches import Batches
 from fnn.data.dataset import Dataset
 from fnn.parallel.placement import group_of
 from fnn.store.checkpoints import Checkpoints, claim
-from fnn.train.callbacks import Callback, EarlyStopping
-from fnn.train.events import TensorBoard
-from fnn.train.history import History
 from fnn.train.loop import fit
-from fnn.train.state import TrainState
+from fnn.train.reporting.callbacks import Callback, EarlyStopping
+from fnn.train.reporting.events import TensorBoard
+from fnn.train.reporting.history import History
 from fnn.train.step import compute_gradients
+from fnn.train.step.state import TrainState
 
 
 def train(
@@ -44,7 +44,9 @@ def train(
     model = recipes.model(config, preprocessing)
     objective = recipes.objective(config, preprocessing)
     optimizer = recipes.optimizer(config.optimizer)
-    state = TrainState.create(model, optimizer, jax.random.key(settings.seed), placement=placement)
+    key = jax.random.key(settings.seed)
+    # In a list, to be handed to fit: a name here would hold its memory to the end.
+    start = [TrainState.create(model, optimizer, key, placement=placement)]
     data = Batches(
         examples.arrays, settings.batch_size, shuffle=settings.shuffle, seed=settings.seed
     )
@@ -56,7 +58,7 @@ def train(
         callbacks.append(TensorBoard(folder.events_folder))
     if overwrite:  # a model or objective that cannot run must not cost the old run
         compute = functools.partial(compute_gradients, model, objective)
-        jax.eval_shape(compute, state, next(data.epoch(0)))
+        jax.eval_shape(compute, start[0], next(data.epoch(0)))
     if group.index == 0:
         report(_overview(examples, len(held_out[0]) if held_out else 0))
 
@@ -79,7 +81,8 @@ def train(
             epochs=settings.epochs,
             max_steps=settings.max_steps,
             validation=validation,
-            state=state,
+            validate_every=settings.validate_every,
+            state=start.pop(),
             callbacks=callbacks,
             checkpoints=checkpoints,
             checkpoint_every=settings.checkpoint_every,

@@ -57,6 +57,11 @@ class Part:
         return self.whole(key)[self.path]
 
 
+def stacked_axes(init: Initializer) -> int:
+    """How many leading axes of an array count copies of its layer, as under `Repeat`."""
+    return getattr(init, "stacked_axes", 0)
+
+
 def create_all(declarations: Mapping[str, Declaration], key: jax.Array) -> dict[str, jax.Array]:
     """Each array from the key of its path. The parts of a whole share the key of their layer."""
     arrays: dict[str, jax.Array] = {}

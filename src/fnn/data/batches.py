@@ -1,7 +1,7 @@
 """Minibatches of arrays."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import numpy as np
@@ -12,13 +12,17 @@ from fnn.core.paths import Tree, describe, flatten
 from fnn.data.rows import check_arrays, fingerprint, permutation
 from fnn.parallel.placement import Placement
 
+# A subclass that defines one of these has a say in its batches.
+_DECIDING = {"__iter__", "__len__", "epoch", "get_state", "arrays", "batch_size", "seed", "shuffle"}
+
 
 class Batches:
     """Cuts a pytree of equally long arrays into batches. The last batch may be short.
 
     With `shuffle`, the order depends on `seed` and the epoch alone. Each `for` loop over the object
     is its next epoch; `fit` numbers the epochs itself, so that a resumed run sees the same order.
-    `fit` keeps the arrays on the device, or streams them if they are large or memory-mapped.
+    `fit` keeps the arrays on the device, or streams them if they are large or memory-mapped. Of a
+    subclass that overrides `__iter__` or `epoch`, it takes the batches one by one.
 
     >>> for x, y in fnn.data.Batches((np.arange(5), -np.arange(5)), 3):
     ...     print(x, y)
@@ -58,6 +62,20 @@ class Batches:
 
     def __repr__(self) -> str:
         return f"Batches({self.examples:,} examples in {len(self):,} of {self.batch_size})"
+
+
+def is_plain(data: object) -> TypeGuard[Batches]:
+    """Whether `data` is a Batches whose batches follow from its arrays and settings alone."""
+    if not isinstance(data, Batches) or "epoch" in vars(data):
+        return False
+    added = (kind for kind in type(data).__mro__ if kind not in Batches.__mro__)
+    return not any(_DECIDING & vars(kind).keys() for kind in added)
+
+
+def iterate_at(data: Batches, epoch: int) -> Iterator[Any]:
+    """What a `for` loop over `data` gives in this epoch, through any method of a subclass."""
+    data._passes = epoch
+    return iter(data)
 
 
 def order(data: Batches, epoch: int) -> NDArray[np.int32] | None:

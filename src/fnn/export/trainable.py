@@ -12,9 +12,10 @@ from fnn.core.module import Module
 from fnn.core.paths import Selector, Tree, flatten, refill
 from fnn.export.function import Function, with_free_batch
 from fnn.export.program import Program
-from fnn.train.objectives import Objective
-from fnn.train.state import TrainState
-from fnn.train.step import Reduction, compute_gradients, make_step
+from fnn.train.step import compute_gradients, make_step
+from fnn.train.step.gradients import Reduction
+from fnn.train.step.objectives import Objective
+from fnn.train.step.state import TrainState
 
 
 class TrainingProgram(Program):

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from fnn.core.context import Context, Params
-from fnn.core.declarations import Declaration, Initializer
+from fnn.core.declarations import Declaration, Initializer, stacked_axes
 from fnn.core.errors import ArgumentError, ShapeError, check_int
 from fnn.core.module import Module, as_layer
 from fnn.core.paths import Tree, describe
@@ -123,6 +123,10 @@ class Repeat(Wrapper):
 @dataclasses.dataclass(frozen=True)
 class _Stacked:
     init: Initializer
+
+    @property
+    def stacked_axes(self) -> int:
+        return 1 + stacked_axes(self.init)
 
     def __call__(self, key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
         return jax.vmap(lambda key: self.init(key, shape[1:], dtype))(

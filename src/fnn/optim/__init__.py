@@ -2,8 +2,10 @@
 
 from fnn.optim.adam import adam_v1
 from fnn.optim.averaging import averaged, ema
+from fnn.optim.plateaus import observe, on_validation
 from fnn.optim.rates import get_learning_rate, polynomial_decay, set_learning_rate
 from fnn.optim.selection import freeze, mask
+from fnn.optim.stacks import per_copy
 
 __all__ = [
     "adam_v1",
@@ -12,6 +14,9 @@ __all__ = [
     "freeze",
     "get_learning_rate",
     "mask",
+    "observe",
+    "on_validation",
+    "per_copy",
     "polynomial_decay",
     "set_learning_rate",
 ]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from fnn.core.errors import ArgumentError, check_real
-from fnn.core.paths import Tree
+from fnn.core.paths import Tree, flatten
 from fnn.optim.search import find
 
 _END = 1e-4
@@ -85,9 +85,27 @@ def set_learning_rate(opt_state: Tree, learning_rate: ArrayLike) -> Tree:
     (holder,) = found
     if "learning_rate" in getattr(holder, "hyperparams_states", ()):
         raise ArgumentError("the learning rate follows a schedule, which would overwrite this one")
-    rate = jnp.asarray(learning_rate, holder.hyperparams["learning_rate"].dtype)
+    dtype = holder.hyperparams["learning_rate"].dtype
+    if not jnp.issubdtype(dtype, jnp.floating):  # the rate began as an integer, such as 1
+        dtype = jnp.result_type(dtype, learning_rate)
+    rate = jnp.asarray(learning_rate, dtype)
     changed = holder._replace(hyperparams={**holder.hyperparams, "learning_rate": rate})
     return jax.tree.map(lambda n: changed if n is holder else n, opt_state, is_leaf=_holds_rate)
+
+
+def hyperparameters(state: Tree) -> dict[str, Any]:
+    """By path, the values that `optax.inject_hyperparams` keeps, without the scheduled ones."""
+    if not find(state, lambda node: hasattr(node, "hyperparams")):
+        return {}
+    leaves = flatten(state)
+    schedules = [f"{path}/" for path in leaves if "/hyperparams_states/" in f"/{path}"]
+
+    def is_scheduled(path: str) -> bool:
+        own = "hyperparams_states/".join(path.rsplit("hyperparams/", 1))
+        return any(schedule.startswith(f"{own}/") for schedule in schedules)
+
+    injected = (path for path in leaves if path.split("/")[-2:-1] == ["hyperparams"])
+    return {path: leaves[path] for path in injected if not is_scheduled(path)}
 
 
 def _holds_rate(node: Any) -> bool:

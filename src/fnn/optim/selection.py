@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from fnn.core.paths import Selector, Tree, choose, flatten, refill, select
+from fnn.optim.arguments import translated
 
 
 def mask(selector: Selector) -> Callable[[Tree], Tree]:
@@ -34,10 +35,7 @@ def freeze(
         return refill(tree, dict.fromkeys(choose(flatten(tree), selector)))
 
     def update(grads: Tree, state: Tree, params: Tree = None, **extra: Any) -> tuple[Tree, Tree]:
-        if "grad" in extra:
-            extra["grad"] = trained(extra["grad"])
-        if value_fn := extra.get("value_fn"):
-            extra["value_fn"] = lambda part, **more: value_fn(refill(params, flatten(part)), **more)
+        extra = translated(extra, trained, lambda part: refill(params, flatten(part)))
         part = None if params is None else trained(params)
         updates, state = inner.update(trained(grads), state, part, **extra)
         # Adding -0.0 changes no bit of any number; adding 0.0 would turn -0.0 into 0.0.

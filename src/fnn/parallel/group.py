@@ -17,6 +17,7 @@ from fnn.core.paths import Tree
 from fnn.parallel.devices import is_global
 
 T = TypeVar("T")
+E = TypeVar("E", bound=BaseException)
 
 _SHORT = 256  # bytes; most messages fit, and so take one exchange
 
@@ -59,12 +60,22 @@ class Group:
             result = fn()
         except Exception as error:
             self.gather([str(error), None])
+            self.agree(error)
             raise
         outcomes: list[Any] = self.gather([None, result])
         for index, (problem, _) in enumerate(outcomes):
             if problem is not None:
-                raise ClusterError(f"process {index} failed: {problem}")
+                raise self.agree(ClusterError(f"process {index} failed: {problem}"))
         return [result for _, result in outcomes]
+
+    def agree(self, error: E) -> E:
+        """Note that every member raises at this point, so that they can still work together."""
+        if self.shared:
+            vars(error)["_fnn_agreed"] = True
+        return error
+
+    def has_agreed(self, error: BaseException) -> bool:
+        return not self.shared or "_fnn_agreed" in vars(error)
 
     def first(self, fn: Callable[[], Any]) -> Any:
         """What `fn` gives in the first member, for which the others wait."""
@@ -74,7 +85,7 @@ class Group:
         values = self.gather(value)
         for index, other in enumerate(values):
             if other != values[0]:
-                raise ArgumentError(f"processes 0 and {index} differ in {what}.")
+                raise self.agree(ArgumentError(f"processes 0 and {index} differ in {what}."))
 
     def check_same(self, tree: Tree, what: str) -> None:
         """Raise unless the arrays that each member made for itself are the same in all."""

@@ -52,8 +52,8 @@ class Placement:
         vars(self).update(mesh=mesh, _rules=(*(rules or {}).items(),), _fully_sharded=fully_sharded)
 
     def shardings(self, state: Tree) -> Tree:
-        """A `NamedSharding` for each array of a TrainState, or of a tree of parameters."""
-        is_state = hasattr(state, "opt_state")
+        """A `NamedSharding` for each array of a TrainState, or of any other tree."""
+        is_state = hasattr(state, "opt_state") and hasattr(state, "params")
         params = flatten(state.params if is_state else state)
         ruled = {path: spec for selector, spec in self._rules for path in choose(params, selector)}
 
@@ -71,7 +71,7 @@ class Placement:
         return refill(state, {p: sharding(p, np.shape(x)) for p, x in flatten(state).items()})
 
     def put(self, state: Tree) -> Tree:
-        """A TrainState, or a tree of parameters, on the devices."""
+        """A TrainState, or any other tree, on the devices."""
         group_of(self).check_same(state, "the state. Use the same seed and weights in each")
         return jax.tree.map(arrays.put, state, self.shardings(state))
 

@@ -19,7 +19,7 @@ from jax.sharding import NamedSharding
 
 from fnn.core import files
 from fnn.core.errors import FileError
-from fnn.core.keys import unwrap_key
+from fnn.core.keys import is_key
 from fnn.parallel.devices import sharding_of
 from fnn.parallel.group import Group
 
@@ -109,7 +109,9 @@ def read(path: Path, description: Mapping[str, Any], like: Mapping[str, Any]) ->
 def fitting(like: Any, shape: Sequence[int]) -> NamedSharding | None:
     """The sharding of `like`, if a stored array of `shape` can take it."""
     sharding = sharding_of(like)
-    return sharding if sharding and unwrap_key(like).shape == tuple(shape) else None
+    if sharding and is_key(like):
+        like = jax.eval_shape(jax.random.key_data, like)
+    return sharding if sharding and like.shape == tuple(shape) else None
 
 
 def sweep(directory: Path) -> None:

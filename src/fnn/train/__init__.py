@@ -1,1 +1,5 @@
-"""The training state, the pure step, and the loops built on it."""
+"""Training, in four parts: the pure `step`, `feeding` it, `reporting` on it, and the `loop`."""
+
+from fnn.train import moved
+
+moved.install()

@@ -1,0 +1,97 @@
+"""Optimizers that look at a parameter's shape or norm, on the stacked copies of a `Repeat`."""
+
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from fnn.core.declarations import Param, stacked_axes
+from fnn.core.module import Module, declared
+from fnn.core.paths import Tree, flatten, refill
+from fnn.optim.arguments import translated
+from fnn.optim.search import find
+
+# The states of optimizers that go by shapes or norms. LAMB's and LARS's cannot be told from others.
+_SHAPE_AWARE = {
+    optax.contrib.MuonState: "Muon",
+    optax.contrib.GaLoreState: "GaLore",
+    optax.FactoredState: "Adafactor",
+    optax.ScaleBySM3State: "SM3",
+    optax.ScaleByNovogradState: "NovoGrad",
+}
+
+
+def per_copy(
+    model: Module, optimizer: optax.GradientTransformation
+) -> optax.GradientTransformationExtraArgs:
+    """`optimizer`, which sees each copy in a `Repeat` as a parameter of its own.
+
+    `Repeat` stacks its copies on a first axis, so Muon would take the biases for matrices, and LAMB
+    would take one norm over all layers. Through this, any optimizer does what it would do on the
+    layers written out. Optimizers that work element by element, such as Adam, do not need it.
+
+    Args:
+        model: The model whose parameters are trained.
+        optimizer: Any optax transformation. For it, a stack at `path` is a list: `path/0`, ...
+
+    >>> tower = fnn.nn.Repeat(fnn.nn.Linear(4, 4), 12)
+    >>> optimizer = fnn.optim.per_copy(tower, optax.contrib.muon(0.02))
+    """
+    inner, depths = optax.with_extra_args_support(optimizer), _depths(model)
+
+    def apart(tree: Tree) -> Tree:
+        return refill(tree, {p: _unstack(x, depths.get(p, 0)) for p, x in flatten(tree).items()})
+
+    def update(grads: Tree, state: Tree, params: Tree = None, **extra: Any) -> tuple[Tree, Tree]:
+        def together(tree: Tree) -> Tree:
+            return jax.tree.map(lambda _, copies: _stack(copies), grads, tree)
+
+        extra = translated(extra, apart, together)
+        updates, state = inner.update(apart(grads), state, apart(params), **extra)
+        return together(updates), state
+
+    return optax.GradientTransformationExtraArgs(lambda params: inner.init(apart(params)), update)
+
+
+def warn_of_stacks(model: Module, opt_state: Tree) -> None:
+    """Warn if an optimizer that goes by shapes or norms was given whole stacks."""
+    depths = _depths(model)
+    for node in find(opt_state, lambda node: type(node) in _SHAPE_AWARE) if depths else ():
+        held = {path.partition("/")[2] for path in flatten(node)}
+        wrong = held & depths.keys()
+        if isinstance(node, optax.contrib.MuonState):
+            wrong = _mistaken_by_muon(model, node, wrong)
+        if wrong:
+            warnings.warn(
+                f"{_SHAPE_AWARE[type(node)]} takes a Repeat's stack of copies, such as "
+                f"{min(wrong)}, for one parameter. Use fnn.optim.per_copy(model, optimizer).",
+                stacklevel=3,
+            )
+
+
+def _mistaken_by_muon(model: Module, state: Any, held: set[str]) -> set[str]:
+    """Muon is right if it was told the axes: it then holds stacked matrices, and no bias."""
+    params = declared(model, Param)
+    matrices = {p for p, depth in _depths(model).items() if len(params[p].shape) - depth > 1}
+    marks = jax.tree.map(_is_masked, state.mu, is_leaf=_is_masked)
+    passed_over = {path for path, masked in flatten(marks).items() if masked} & matrices
+    return held - matrices if held else passed_over
+
+
+def _is_masked(node: Any) -> bool:
+    return isinstance(node, optax.MaskedNode)
+
+
+def _depths(model: Module) -> dict[str, int]:
+    found = {path: stacked_axes(param.init) for path, param in declared(model, Param).items()}
+    return {path: depth for path, depth in found.items() if depth}
+
+
+def _unstack(array: Any, depth: int) -> Tree:
+    return [_unstack(copy, depth - 1) for copy in jnp.unstack(array)] if depth else array
+
+
+def _stack(copies: Tree) -> Any:
+    return jnp.stack([*map(_stack, copies)]) if isinstance(copies, list) else copies

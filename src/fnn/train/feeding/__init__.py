@@ -1,0 +1,1 @@
+"""Bringing batches to a compiled step, many to a dispatch."""

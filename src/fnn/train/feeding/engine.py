@@ -1,0 +1,92 @@
+"""A step for batches of any shape, and the totals that it gives."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from fnn.core.paths import Tree
+from fnn.parallel.placement import Placement, replicated
+from fnn.train.feeding import programs
+from fnn.train.feeding.programs import Program
+from fnn.train.step.totals import Totals
+
+# From (what stays fixed, what is carried, a batch) to what is carried on, and the batch's totals.
+Step: TypeAlias = Callable[[Tree, Tree, Tree], tuple[Tree, Totals]]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """A step's totals in one array, `(entries, 2)`, which is one transfer from the device."""
+
+    names: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+    guessed: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+    values: Any
+
+
+class _Traced(NamedTuple):
+    program: Program
+    equations: Hashable
+    shapes: Tree
+
+
+class Engine:
+    """Traces `step` once for each shape of its arguments. It lasts for one call of `fit`."""
+
+    def __init__(self, step: Step, placement: Placement | None) -> None:
+        self.placement, self._step = placement, step
+        self._traced: dict[Hashable, _Traced] = {}
+        self._guessed_sizes: set[Hashable] = set()
+
+    def program(self, fixed: Tree, carry: Tree, batch: Tree, held: Hashable = None) -> Program:
+        """`held` is the signature of `(fixed, carry)`, if the caller has it."""
+        key = held or programs.signature((fixed, carry)), programs.signature(batch)
+        if key not in self._traced:
+            self._traced[key] = self._trace(fixed, carry, batch)
+            self._warn_of_guesses(self._traced[key].program.row.guessed, key[1])
+        return self._traced[key].program
+
+    def names(self, fixed: Tree, carry: Tree, batches: Iterable[Tree]) -> set[str]:
+        """The entries that the step gives for any of `batches`."""
+        held = programs.signature((fixed, carry))
+        return {name for b in batches for name in self.program(fixed, carry, b, held).row.names}
+
+    def refresh(self) -> bool:
+        """Trace again, and return whether anything that the step reads has changed."""
+        if jax.config.jax_disable_jit:
+            return False
+        fresh = {key: self._trace(*traced.shapes) for key, traced in self._traced.items()}
+        changed = any(fresh[key].equations != self._traced[key].equations for key in fresh)
+        if changed:
+            self._traced = fresh
+        return changed
+
+    def _trace(self, *arguments: Tree) -> _Traced:
+        program, identity = programs.trace(self._step_with_row, *arguments)
+        return _Traced(program, identity.equations, programs.shapes(arguments))
+
+    def _step_with_row(self, fixed: Tree, carry: Tree, batch: Tree) -> tuple[Tree, Row]:
+        carry, totals = self._step(fixed, carry, batch)
+        names = tuple(sorted(totals, key=lambda name: (name != "loss", name)))
+        values = jnp.array([[totals[name].sum, totals[name].weight] for name in names])
+        values = values.reshape(len(names), 2)
+        if self.placement:
+            values = lax.with_sharding_constraint(values, replicated(self.placement))
+        return carry, Row(names, tuple(name for name in names if totals[name].guessed), values)
+
+    def _warn_of_guesses(self, names: tuple[str, ...], sizes: Hashable) -> None:
+        """Among batches of one shape, any weight gives the same mean."""
+        if names and sizes not in self._guessed_sizes:
+            self._guessed_sizes.add(sizes)
+            if len(self._guessed_sizes) == 2:
+                warnings.warn(
+                    f"{names[0]!r} is a scalar, and the arrays of a batch differ in length, so its "
+                    "mean weights each batch by the shortest. Return a value for each example, or "
+                    "fnn.Weighted(value, count).",
+                    stacklevel=1,
+                )

@@ -1,0 +1,61 @@
+"""Consecutive steps that have run, and running totals over them."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fnn.core.paths import Tree
+from fnn.train.feeding.cursor import Cursor
+from fnn.train.feeding.engine import Row
+
+# For each entry, its sum and its weight, in float64.
+Sums: TypeAlias = dict[str, list[float]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Stretch:
+    """Steps that ran between two waits on the device.
+
+    Attributes:
+        carry: Their result.
+        totals: `(steps, names, 2)`. An entry that a step lacks has the weight 0 there.
+        cursor: The place in the data after the last.
+        batch: Gives the batch of step `i`.
+        repeat: Takes step `i` again from a carry, with the same code and so the same bits.
+    """
+
+    carry: Tree
+    names: tuple[str, ...]
+    totals: NDArray[Any]
+    cursor: Cursor
+    batch: Callable[[int], Tree]
+    repeat: Callable[[Tree, int], "Stretch"]
+
+    def __len__(self) -> int:
+        return len(self.totals)
+
+
+def tabulate(rows: Sequence[Row]) -> tuple[tuple[str, ...], NDArray[Any]]:
+    """The `names` and `totals` of steps that need not all have the same entries."""
+    names = tuple({name: None for row in rows for name in row.names})
+    totals = np.zeros((len(rows), len(names), 2))
+    for line, row in zip(totals, rows, strict=True):
+        line[[*map(names.index, row.names)]] = np.asarray(row.values)
+    return names, totals
+
+
+def add(sums: Sums, names: Sequence[str], totals: NDArray[Any]) -> Sums:
+    """Steps are added in order, so that where a stretch ends does not affect the bits."""
+    start = np.reshape([sums.get(name, [0.0, 0.0]) for name in names], (1, len(names), 2))
+    with np.errstate(invalid="ignore"):
+        end = np.concatenate([start, totals]).cumsum(0)[-1]
+    return sums | dict(zip(names, end.tolist(), strict=True))
+
+
+def means(sums: Sums) -> dict[str, float]:
+    names = sorted(sums, key=lambda name: (name != "loss", name))
+    return {name: sums[name][0] / sums[name][1] if sums[name][1] else math.nan for name in names}

@@ -1,0 +1,135 @@
+"""`iterate`: the loop over any pure step."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, SupportsFloat, TypeVar
+
+import numpy as np
+
+from fnn.core.errors import ArgumentError
+from fnn.core.files import PathLike
+from fnn.core.paths import Tree, describe
+from fnn.parallel.placement import Placement, check_placement, hold, split_batch
+from fnn.store.checkpoints import Checkpoints
+from fnn.train.feeding.streams import Guard
+from fnn.train.loop.driver import Loop
+from fnn.train.loop.plan import Job, Plan
+from fnn.train.reporting.callbacks import Callback
+from fnn.train.reporting.history import History
+from fnn.train.step.totals import Entries, Totals, add_up
+
+S = TypeVar("S")
+
+
+def iterate(
+    step: Callable[[S, Any], tuple[S, Entries]],
+    state: S,
+    data: Iterable[Any],
+    *,
+    epochs: int | None = None,
+    max_steps: int | None = None,
+    validate: Callable[[S], Mapping[str, SupportsFloat]] | None = None,
+    validate_every: int | None = None,
+    callbacks: Sequence[Callback] = (),
+    checkpoints: Checkpoints | PathLike | None = None,
+    checkpoint_every: int | None = None,
+    progress: bool = True,
+    placement: Placement | None = None,
+    donate: bool = False,
+) -> tuple[S, History]:
+    """Run `state, metrics = step(state, batch)` over `data`, with all that `fit` offers.
+
+    Returns the last state and the history.
+
+    Args:
+        step: Any pure function, which is compiled here. Its metrics are a dict, and are averaged as
+            an objective's entries are: a scalar counts by the size of its batch. One with "loss" in
+            its name must stay finite.
+        state: Any pytree of arrays and numbers; it stays usable. If it has an integer `step`, the
+            steps are counted from there.
+        data: Any iterable of batches. `fnn.data.Batches` is the fastest.
+        epochs: Whole passes over `data`, counted from `state`. One, unless `max_steps` is given.
+        max_steps: A budget of steps, counted from `state`. They take the batches that would have
+            come next in the call that gave `state`.
+        validate: Gives a dict of numbers for each row of the history, where their names begin
+            with `val_`. It is plain Python, and may call `fnn.evaluate`.
+        validate_every: Have a row at each multiple of so many steps, instead of after each epoch.
+        callbacks: Functions of the `Run`, called after each row. See also `Every`.
+        checkpoints: Saved after each row, or else every `checkpoint_every` steps, and on stopping
+            or failing. If the folder has a checkpoint, the run goes on from there, bit for bit.
+        progress: Show the rows, the rate and the time left.
+        placement: The devices to run on, from `fnn.parallel`. Each batch is split over them.
+        donate: Hold one copy of the state instead of two. `state`, and each `run.state`, is then
+            used up by the next step, and a NaN falls back on the last checkpoint.
+
+    Raises:
+        Diverged: A loss, or a part of the state, became NaN or infinite.
+        Interrupted: Ctrl-C or SIGTERM arrived. These, and any other exception from the run, carry
+            the last good `.state` and the `.history`.
+
+    >>> def step(mean, batch):
+    ...     return mean + 0.5 * (batch.mean() - mean), {"loss": (batch - mean) ** 2}
+    >>> data = fnn.data.Batches(np.full(8, 4.0), 4)
+    >>> mean, history = fnn.iterate(step, 0.0, data, epochs=2, progress=False)
+    >>> float(mean), history["loss"]
+    (3.75, [10.0, 0.625])
+    """
+    check_placement(placement)
+    if not callable(step) or not (validate is None or callable(validate)):
+        raise ArgumentError(
+            "step and validate must be functions: step(state, batch), validate(state)"
+        )
+
+    def counted(state: Tree, batch: Tree) -> tuple[Tree, Totals]:
+        state, metrics = _checked(step(state, split_batch(placement, batch)))
+        return hold(placement, state), add_up(metrics, batch)
+
+    validation = None if validate is None else _Validation(validate)
+    job = Job(counted, validation, placement, donate, is_loss=lambda name: "loss" in name.lower())
+    plan = Plan(data, epochs, max_steps, validate_every, callbacks)
+    loop = Loop(job, plan, state, data, checkpoints, checkpoint_every)
+    del state  # or its memory would be held until the end
+    return loop.run(progress)
+
+
+def _checked(result: Any) -> tuple[Tree, Entries]:
+    is_pair = isinstance(result, tuple | list) and len(result) == 2
+    if not (
+        is_pair and isinstance(result[1], Mapping) and all(isinstance(k, str) for k in result[1])
+    ):
+        got = f"metrics of type {type(result[1]).__name__}" if is_pair else type(result).__name__
+        raise ArgumentError(
+            f'a step returns (state, metrics), where metrics is a dict by name such as {{"loss": '
+            f"loss}}, or {{}}; got {got}"
+        )
+    return result[0], result[1]
+
+
+class _Validation:
+    """The user's function, of which nothing is known until it is called."""
+
+    def __init__(self, validate: Callable[[Any], Mapping[str, SupportsFloat]]) -> None:
+        self._validate = validate
+
+    def __call__(self, state: Tree, guard: Guard) -> dict[str, float]:
+        if not isinstance(measured := self._validate(state), Mapping):
+            raise ArgumentError(
+                f'validate returns a dict such as {{"loss": 0.5}}; got {type(measured).__name__}'
+            )
+        for name, value in measured.items():
+            if not isinstance(value, SupportsFloat) or np.ndim(value):
+                raise ArgumentError(
+                    f"validate must give one number for {name!r}; got {describe(value)}"
+                )
+        row = {f"val_{str(name).removeprefix('val_')}": float(x) for name, x in measured.items()}
+        if len(row) < len(measured):
+            raise ArgumentError(f"validate gives a name both with and without val_: {[*measured]}")
+        return row
+
+    def prepare(self, state: Tree) -> None:
+        pass
+
+    def names(self, state: Tree, wanted: str, sample: object) -> set[str] | None:
+        return None if wanted.startswith("val_") else set()
+
+    def refresh(self) -> bool:
+        return False

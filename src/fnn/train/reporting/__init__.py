@@ -1,0 +1,1 @@
+"""What a run shows of itself: its history, its progress, and the view that callbacks get."""

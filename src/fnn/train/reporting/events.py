@@ -1,0 +1,48 @@
+"""Metrics for TensorBoard."""
+
+import functools
+import time
+import uuid
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from fnn.core.errors import import_extra
+from fnn.core.files import PathLike
+from fnn.train.reporting.run import Run
+
+
+class TensorBoard:
+    """A callback that writes the metrics as events in `directory`.
+
+    It needs the `tensorboard` extra. Wrap it in `fnn.Every` to write by steps. In a cluster, the
+    first process writes.
+    """
+
+    def __init__(self, directory: PathLike) -> None:
+        load = functools.partial(import_extra, extra="tensorboard", purpose="writing events")
+        self._event = load("tensorboard.compat.proto.event_pb2").Event
+        self._records = load("tensorboard.summary.writer.record_writer")
+        name = f"events.out.tfevents.{int(time.time())}.{uuid.uuid4().hex[:8]}.fnn"
+        self._path = Path(directory).expanduser().absolute() / name
+
+    def __call__(self, run: Run) -> None:
+        if jax.process_index():
+            return
+        events: list[dict[str, Any]] = []
+        if not self._path.exists():
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            # START has TensorBoard drop what a killed run wrote after its last checkpoint.
+            events += [{"file_version": "brain.Event:2"}, {"session_log": {"status": "START"}}]
+        metrics = {k: v for k, v in run.metrics.items() if k != "step"}
+        events.append(
+            {"summary": {"value": [{"tag": k, "simple_value": v} for k, v in metrics.items()]}}
+        )
+        with self._path.open("ab") as file:
+            for fields in events:
+                event = self._event(wall_time=time.time(), step=run.step, **fields)
+                self._records.RecordWriter(file).write(event.SerializeToString())
+
+    def __repr__(self) -> str:
+        return f"TensorBoard({str(self._path.parent)!r})"

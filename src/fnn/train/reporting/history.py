@@ -1,0 +1,68 @@
+"""The record of a training run."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, overload
+
+from fnn.core.errors import import_extra
+
+
+class History(Sequence[dict[str, float]]):
+    """A row for each epoch, with `epoch` (from 1), `step`, the metrics, and `val_` metrics.
+
+    With `validate_every`, there is a row every so many steps instead. An integer picks a row, and a
+    name picks a column, from the rows that have it.
+
+    >>> history = fnn.History([{"epoch": 1, "loss": 0.5}, {"epoch": 2, "loss": 0.25}])
+    >>> history[-1]["loss"], history["loss"]
+    (0.25, [0.5, 0.25])
+    """
+
+    def __init__(self, rows: Iterable[dict[str, float]] = ()) -> None:
+        self._rows = list(rows)
+
+    @overload
+    def __getitem__(self, index: int) -> dict[str, float]: ...
+    @overload
+    def __getitem__(self, index: slice) -> "History": ...
+    @overload
+    def __getitem__(self, index: str) -> list[float]: ...
+    def __getitem__(self, index: int | slice | str) -> Any:
+        if isinstance(index, str):
+            column = [row[index] for row in self._rows if index in row]
+            if self._rows and not column:
+                raise KeyError(f"the history has no {index!r}, only {', '.join(columns(self))}")
+            return column
+        return History(self._rows[index]) if isinstance(index, slice) else self._rows[index]
+
+    def plot(self, *names: str) -> Any:
+        """A Matplotlib figure with a panel for each metric, or for those named.
+
+        A notebook shows it, and `.savefig(path)` writes it. It needs the `plot` extra.
+        """
+        import_extra("matplotlib", "plot", "plotting")
+        from fnn.train.reporting.plotting import curves
+
+        return curves(self._rows, columns(self), names)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and self._rows == list(other)
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def __repr__(self) -> str:
+        return f"History({format_row(self._rows[-1]) if self._rows else 'empty'})"
+
+
+def append(history: History, row: dict[str, float]) -> None:
+    history._rows.append(row)
+
+
+def columns(history: History) -> list[str]:
+    return [*{name: None for row in history for name in row}]
+
+
+def format_row(row: Mapping[str, float]) -> str:
+    return "  ".join(f"{k} {v}" if isinstance(v, int) else f"{k} {v:.4g}" for k, v in row.items())

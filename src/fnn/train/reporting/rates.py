@@ -1,0 +1,28 @@
+"""The learning rate in the history, and the plateaus that follow the history."""
+
+import numpy as np
+
+from fnn.core.paths import Tree
+from fnn.optim import plateaus
+from fnn.optim.rates import get_learning_rate
+from fnn.train.reporting.run import Run
+
+
+def rate_columns(state: Tree) -> dict[str, float]:
+    """The learning rate of the latest update, with any plateau's factor in it, and that factor."""
+    found = {"learning_rate": get_learning_rate(state), "plateau_scale": plateaus.scale(state)}
+    known = {name: float(x) for name, x in found.items() if x is not None and not np.ndim(x)}
+    if len(known) == 2:
+        known["learning_rate"] *= known["plateau_scale"]
+    return known
+
+
+class Observer:
+    """The callback that hands each row to the `fnn.optim.on_validation`s of the state."""
+
+    def before_steps(self, run: Run) -> None:
+        for metric in plateaus.observed_metrics(run.state):
+            run.require(metric, "follow")
+
+    def __call__(self, run: Run) -> None:
+        run.state = plateaus.observe(run.state, {**run.metrics})

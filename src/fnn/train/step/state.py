@@ -1,0 +1,96 @@
+"""Everything that changes during training."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from fnn.core.context import Buffers, Params
+from fnn.core.declarations import Buffer, Param
+from fnn.core.errors import ArgumentError
+from fnn.core.keys import check_key, fold
+from fnn.core.module import Module, declared
+from fnn.core.paths import Tree, check_leaves, flatten
+from fnn.optim.stacks import warn_of_stacks
+from fnn.parallel.placement import Placement, check_placement, group_of, put_whole
+from fnn.train.step import loss_scaling
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False)
+class TrainState:
+    """An immutable pytree. `step` counts updates; each draws from `key` folded with `step`.
+
+    >>> state = fnn.TrainState.create(fnn.nn.Linear(13, 1), optax.sgd(0.1), jax.random.key(0))
+    >>> state
+    TrainState(step=0, 14 parameters, 0 buffer values)
+    """
+
+    step: jax.Array
+    params: Params
+    buffers: Buffers
+    opt_state: Tree
+    key: jax.Array
+
+    @classmethod
+    def create(
+        cls,
+        model: Module,
+        optimizer: optax.GradientTransformation,
+        key: jax.Array,
+        *,
+        params: Params | None = None,
+        buffers: Buffers | None = None,
+        placement: Placement | None = None,
+    ) -> Self:
+        """The state at step 0, with `model.init(key)` unless `params` are given.
+
+        With a `placement`, each device computes only its own parts.
+        """
+        if placement is not None:
+
+            def build(key: jax.Array, params: Params | None, buffers: Buffers | None) -> Any:
+                return cls.create(model, optimizer, key, params=params, buffers=buffers)
+
+            check_placement(placement)
+            shardings = placement.shardings(jax.eval_shape(build, check_key(key), params, buffers))
+            group_of(placement).check_same((key, buffers), "the key or the buffers")
+            key, buffers = put_whole(placement, (key, buffers))
+            params = placement.put(params) if params else params
+            state: Self = jax.jit(build, out_shardings=shardings)(key, params, buffers)
+            return state
+        expected, name = declared(model, Param), type(model).__name__
+        if not hasattr(optimizer, "update"):
+            raise ArgumentError(
+                f"expected an optimizer such as optax.adam(1e-3); got {optimizer!r}"
+            )
+        params = model.init(key) if params is None else params
+        buffers = model.init_buffers() if buffers is None else buffers
+        check_leaves(expected, flatten(params), f"the parameters do not fit {name}")
+        check_leaves(declared(model, Buffer), flatten(buffers), f"the buffers do not fit {name}")
+        params, buffers = _strong((params, buffers))
+        opt_state = initial_slots(model, optimizer, params)
+        warn_of_stacks(model, opt_state)
+        return cls(jnp.int32(0), params, buffers, opt_state, fold(check_key(key), "/train"))
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed."""
+        return dataclasses.replace(self, **changes)
+
+    def __repr__(self) -> str:
+        params, buffers = (
+            sum(getattr(leaf, "size", 0) for leaf in jax.tree.leaves(tree))
+            for tree in (self.params, self.buffers)
+        )
+        return f"TrainState(step={self.step}, {params:,} parameters, {buffers:,} buffer values)"
+
+
+def initial_slots(model: Module, optimizer: optax.GradientTransformation, params: Params) -> Tree:
+    return loss_scaling.attach(model, _strong(optimizer.init(params)))
+
+
+def _strong(tree: Tree) -> Tree:
+    """Arrays without weak types, which a step would drop, and so compile a second time."""
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.asarray(leaf).dtype), tree)

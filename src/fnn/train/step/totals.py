@@ -1,0 +1,77 @@
+"""Entries, such as a loss or a metric, as sums that add exactly over batches and devices."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from fnn.core.dtypes import widened
+from fnn.core.errors import ArgumentError, ShapeError
+from fnn.core.paths import Tree
+from fnn.core.weighted import Weighted
+
+Entries: TypeAlias = Mapping[str, ArrayLike | Weighted]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Total:
+    """An entry's sum and weight. `guessed` marks a scalar whose batch had no one size."""
+
+    sum: jax.Array
+    weight: jax.Array
+    guessed: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    def mean(self) -> jax.Array:
+        """A batch that is all padding gives 0, and so no gradient."""
+        return self.sum / jnp.where(self.weight == 0, 1, self.weight)
+
+
+Totals: TypeAlias = dict[str, Total]
+
+
+def add_up(entries: Entries, batch: Tree) -> Totals:
+    if taken := {"epoch", "step"} & {*entries}:
+        raise ArgumentError(f"the history has its own {taken.pop()!r}; rename that entry")
+    sizes = batch_sizes(batch)
+    return {name: _total(name, entry, sizes) for name, entry in entries.items()}
+
+
+def batch_sizes(batch: Tree) -> list[Any]:
+    """The number of examples in `batch`, or else the candidates, rising.
+
+    In a tuple, the first part that has one size decides. A dict has no first part, since the order
+    of its keys means nothing.
+    """
+    if jax.tree_util.all_leaves([batch]):
+        return [*jnp.shape(batch)[:1]]
+    parts = [*map(batch_sizes, jax.tree.leaves(batch, is_leaf=lambda node: node is not batch))]
+    if not isinstance(batch, Mapping):
+        for sizes in parts:
+            if len(sizes) == 1:
+                return sizes
+    return sorted({size for sizes in parts for size in sizes})
+
+
+def _total(name: str, entry: ArrayLike | Weighted, sizes: list[Any]) -> Total:
+    if not isinstance(entry, Weighted):
+        if entry is None or isinstance(entry, Mapping | str):
+            raise ArgumentError(f"{name!r} must be an array or an fnn.Weighted; got {entry!r:.80}")
+        values = widened(entry)
+        if values.size == 0:
+            raise ShapeError(f"{name!r} has no elements; is the batch empty?")
+        if values.ndim:
+            return Total(values.sum(), jnp.asarray(values.size, values.dtype))
+        count = jnp.asarray(next((size for size in sizes if size != 0), 1), values.dtype)
+        return Total(values * count, count, guessed=len(sizes) > 1)
+    values, weights = widened(entry.values), jax.lax.stop_gradient(widened(entry.weights))
+    if weights.shape != values.shape[: weights.ndim]:
+        raise ShapeError(
+            f"the weights of {name!r} must have the shape {values.shape} of its values, or of "
+            f"their leading axes; got {weights.shape}"
+        )
+    weights = jax.lax.broadcast_in_dim(weights, values.shape, tuple(range(weights.ndim)))
+    return Total((jnp.where(weights == 0, 0, values) * weights).sum(), weights.sum())

@@ -1,0 +1,157 @@
+"""The optimizer's update, and the whole step."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from fnn.core.context import Buffers, Params
+from fnn.core.errors import ArgumentError
+from fnn.core.module import Module
+from fnn.core.paths import Selector, Tree, flatten, refill
+from fnn.optim.averaging import is_ema
+from fnn.optim.search import find, holds, survives_nan
+from fnn.parallel.placement import Placement, hold
+from fnn.train.step import loss_scaling
+from fnn.train.step.gradients import Gate, Gradient, Metrics, Reduction
+from fnn.train.step.objectives import Objective
+from fnn.train.step.state import TrainState
+from fnn.train.step.totals import Totals
+
+_NEED_A_STEP_OF_THEIR_OWN = {
+    optax.LookaheadState: "lookahead keeps two sets of parameters",
+    optax.contrib.DifferentiallyPrivateAggregateState: "DP-SGD takes a gradient for each example",
+}
+
+
+def make_step(
+    model: Module,
+    objective: Objective,
+    optimizer: optax.GradientTransformation,
+    *,
+    wrt: Selector | None = None,
+    reduction: Reduction = "mean",
+    microbatches: int = 1,
+    gate: Gate = "none",
+    placement: Placement | None = None,
+) -> Callable[[TrainState, Any], tuple[TrainState, Metrics]]:
+    """The pure function `step(state, batch) -> (state, metrics)`, for you to `jax.jit`.
+
+    It is `compute_gradients`, which explains the options, and then `apply_gradients`. The metrics
+    are the means of the objective's entries, before the update.
+
+    >>> model, optimizer = fnn.nn.Linear(1, 1), optax.sgd(0.1)
+    >>> step = jax.jit(fnn.make_step(model, fnn.supervised(fnn.losses.squared_error), optimizer))
+    >>> state = fnn.TrainState.create(model, optimizer, jax.random.key(0))
+    >>> state, metrics = step(state, (jnp.zeros((4, 1)), jnp.full(4, 3.0)))
+    >>> metrics
+    {'loss': Array(9., dtype=float32)}
+    """
+    gradient = Gradient(model, objective, wrt, reduction, microbatches, gate, placement)
+
+    def step(state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
+        state, totals = take_step(gradient, optimizer, state, batch)
+        return state, gradient.metrics(totals)
+
+    return step
+
+
+def apply_gradients(
+    optimizer: optax.GradientTransformation, state: TrainState, grads: Params, **extra: Any
+) -> TrainState:
+    """Update the parameters and count the step. A parameter whose gradient is None stays as it is.
+
+    `extra` goes to the optimizer, with `grad`. L-BFGS, for one, needs `value` and `value_fn`.
+    """
+    if loss_scaling.is_scaled(state.opt_state):
+        bare = state.replace(opt_state=state.opt_state.inner)
+        after = apply_gradients(optimizer, bare, grads, **extra)
+        before = state.params, state.opt_state
+        kept, scaled = loss_scaling.guard(before, (after.params, after.opt_state), grads)
+        return after.replace(params=kept, opt_state=scaled)
+    given, params = flatten(grads), flatten(state.params)
+    untrained = {path: leaf for path, leaf in params.items() if path not in given}
+    if untrained:
+        grads = _dense(grads, state.params)
+        if find(state.opt_state, is_ema):  # which must not count the updates that are dropped here
+            extra["untrained"] = frozenset(untrained)
+    updates, opt_state = _update(optimizer, grads, state, extra)
+    return state.replace(
+        step=state.step + 1,
+        params=refill(optax.apply_updates(state.params, updates), untrained),
+        opt_state=jax.tree.map(_keeping_type, opt_state, state.opt_state),
+    )
+
+
+def take_step(
+    gradient: Gradient, optimizer: optax.GradientTransformation, state: TrainState, batch: Tree
+) -> tuple[TrainState, Totals]:
+    def at(params: Params) -> TrainState:
+        return state.replace(params=gradient.hold_untrained(params, state.params))
+
+    def value_fn(params: Params) -> jax.Array:
+        return gradient.metrics(gradient(at(params), batch, value_only=True)[2])["loss"]
+
+    def grad_fn(params: Params, _: int) -> Params:
+        return _dense(gradient(at(params), batch)[0], params)
+
+    for kind, reason in _NEED_A_STEP_OF_THEIR_OWN.items():
+        if holds(state.opt_state, kind):
+            raise ArgumentError(
+                f"{reason}, so it needs a step of your own, which fnn.iterate runs. The manual's "
+                "page on optimizers has that step."
+            )
+    grads, buffers, totals = gradient(state, batch)
+    loss = gradient.metrics(totals)["loss"]
+    extra: dict[str, Any] = {"value": loss, "value_fn": value_fn}
+    if holds(state.opt_state, optax.contrib.SAMState):
+        extra["grad_fn"] = grad_fn
+    if holds(state.opt_state, optax.contrib.SophiaState, optax.contrib.HutchinsonState):
+        extra["obj_fn"] = value_fn
+    if survives_nan(state.opt_state):
+        buffers = _unless_spoilt(buffers, state.buffers, loss)
+    after = apply_gradients(optimizer, state.replace(buffers=buffers), grads, **extra)
+    return hold(gradient.placement, after), totals
+
+
+def _update(
+    optimizer: optax.GradientTransformation, grads: Params, state: TrainState, extra: dict[str, Any]
+) -> Any:
+    """Offer `grad` and `extra`. SAM, for one, refuses what it has no use for, even in a chain."""
+    update = optax.with_extra_args_support(optimizer).update
+    offered = {"grad": grads, **extra}
+    while True:
+        try:
+            return update(grads, state.opt_state, state.params, **offered)
+        except TypeError as error:
+            refused = re.search(r"unexpected keyword argument '(grad|value|\w+_fn)'", str(error))
+            if not refused or refused[1] not in offered:
+                raise
+            del offered[refused[1]]
+
+
+def _dense(grads: Params, params: Params) -> Params:
+    """`grads` with zeros in place of None."""
+    filled: Params = jax.tree.map(lambda p, g: jnp.zeros_like(p) if g is None else g, params, grads)
+    return filled
+
+
+def _keeping_type(new: Any, old: Any) -> jax.Array:
+    """A float32 rate must not widen half-precision slots. A slot that began as `0` does widen."""
+    kinds = jnp.floating, jnp.integer, jnp.bool
+    new, old = jnp.asarray(new), jnp.asarray(old)
+    alike = any(jnp.issubdtype(new.dtype, k) and jnp.issubdtype(old.dtype, k) for k in kinds)
+    return jnp.asarray(new, old.dtype if alike else new.dtype)
+
+
+def _unless_spoilt(new: Buffers, old: Buffers, loss: jax.Array) -> Buffers:
+    """A batch that the optimizer passes over must not reach running statistics either."""
+    sound = jnp.isfinite(loss)
+    for after, before in zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True):
+        if jnp.issubdtype(after.dtype, jnp.inexact):
+            sound &= (jnp.isfinite(after) | ~jnp.isfinite(before)).all()
+    kept: Buffers = jax.tree.map(lambda after, before: jnp.where(sound, after, before), new, old)
+    return kept
