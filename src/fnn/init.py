@@ -6,18 +6,23 @@ axis of a weight is its outputs, the one before it its inputs, and the rest are 
 
 import abc
 import dataclasses
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.nn import initializers
 from jax.typing import DTypeLike
 
 from fnn.core.errors import ArgumentError, ShapeError, check_choice, check_real
 
 __all__ = ["Constant", "Kaiming", "Normal", "Orthogonal", "TruncatedNormal", "Uniform", "Xavier"]
+
+# Above the number of different shapes in a ResNet-50.
+_KEPT_SHAPES = 32
 
 
 class _Distribution(abc.ABC):
@@ -26,12 +31,11 @@ class _Distribution(abc.ABC):
     ) -> jax.Array:
         if not jnp.issubdtype(dtype, jnp.inexact):
             raise ArgumentError(f"{self} draws floats, not {jnp.dtype(dtype)}")
-        drawn = self._draw(key, tuple(shape), jnp.promote_types(dtype, jnp.float32))
-        return drawn.reshape(shape).astype(dtype)
+        return self._draw(key, tuple(shape), jnp.promote_types(dtype, jnp.float32)).astype(dtype)
 
     @abc.abstractmethod
     def _draw(self, key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-        """The values, which may be flat."""
+        """The values, in at least float32."""
 
     def _fans(self, shape: tuple[int, ...]) -> tuple[int, int]:
         if len(shape) < 2:
@@ -39,9 +43,48 @@ class _Distribution(abc.ABC):
         return max(math.prod(shape[:-1]), 1), max(math.prod(shape[:-2]) * shape[-1], 1)
 
 
-def _layout(key: jax.Array, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """A flat draw has the same values and compiles several times faster, but cannot be sharded."""
-    return shape if jax.typeof(key).sharding.mesh.size > 1 else (math.prod(shape),)
+@functools.lru_cache(maxsize=_KEPT_SHAPES)
+def _compiled(
+    draw: Callable[..., jax.Array], shape: tuple[int, ...], dtype: Any
+) -> Callable[..., jax.Array]:
+    """`draw(key, shape, dtype, *numbers)` as a function of the key and the numbers.
+
+    Run eagerly, it would leave JAX with compilations for each shape, which add up over a sweep.
+    """
+
+    def values(key: jax.Array, *numbers: jax.Array) -> jax.Array:
+        # A flat draw has the same values and compiles several times faster, but cannot be sharded.
+        is_sharded = jax.typeof(key).sharding.mesh.size > 1
+        layout = shape if is_sharded or draw is _orthogonal else (math.prod(shape),)
+        return draw(key, layout, dtype, *numbers).reshape(shape)
+
+    return jax.jit(values)
+
+
+@functools.lru_cache(maxsize=_KEPT_SHAPES)
+def _multiplier(shape: tuple[int, ...], dtype: Any) -> Callable[..., jax.Array]:
+    return jax.jit(lambda noise, factor: noise * factor.astype(dtype))
+
+
+def _scaled(noise: jax.Array, mean: float, std: float) -> jax.Array:
+    """Each operation is on its own, since XLA would merge them, and so change what a seed gives."""
+    return _shifted(_multiplier(noise.shape, noise.dtype)(noise, std), mean, std)
+
+
+def _shifted(values: jax.Array, mean: float, std: float) -> jax.Array:
+    return mean + values if mean or not std else values  # 0 + -0 is 0
+
+
+def _normal(key: jax.Array, shape: tuple[int, ...], dtype: Any, std: jax.Array) -> jax.Array:
+    return initializers.normal(std)(key, shape, dtype)
+
+
+def _truncated(key: jax.Array, shape: tuple[int, ...], dtype: Any, bound: jax.Array) -> jax.Array:
+    return jax.random.truncated_normal(key, -bound, bound, shape, dtype)
+
+
+def _orthogonal(key: jax.Array, shape: tuple[int, ...], dtype: Any, gain: jax.Array) -> jax.Array:
+    return initializers.orthogonal(gain)(key, (math.prod(shape[:-1]), shape[-1]), dtype)
 
 
 def _centred(distribution: str, variance: float) -> _Distribution:
@@ -67,10 +110,15 @@ class Constant:
         self, key: jax.Array, shape: Sequence[int], dtype: DTypeLike = jnp.float32
     ) -> jax.Array:
         if jnp.issubdtype(dtype, jnp.inexact):
-            return jnp.full(shape, self.value, jnp.promote_types(dtype, jnp.float32)).astype(dtype)
-        if not float(self.value).is_integer():
+            value = jnp.full((), self.value, jnp.promote_types(dtype, jnp.float32)).astype(dtype)
+        elif float(self.value).is_integer():
+            value = jnp.full((), int(self.value), dtype)
+        else:
             raise ArgumentError(f"{self} does not fit {jnp.dtype(dtype)}")
-        return jnp.full(shape, int(self.value), dtype)
+        if isinstance(value, jax.core.Tracer):
+            return jnp.full(shape, value)
+        filled: jax.Array = jax.device_put(np.full(shape, np.asarray(value)))  # compiles nothing
+        return filled
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,7 +133,9 @@ class Normal(_Distribution):
         check_real("std", self.std, 0)
 
     def _draw(self, key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-        return self.mean + initializers.normal(self.std)(key, _layout(key, shape), dtype)
+        if jax.__version_info__ < (0, 12):  # where JAX's initializer rounds before it scales
+            return _scaled(_compiled(jax.random.normal, shape, dtype)(key), self.mean, self.std)
+        return _shifted(_compiled(_normal, shape, dtype)(key, self.std), self.mean, self.std)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,7 +146,7 @@ class TruncatedNormal(Normal):
     """
 
     def _draw(self, key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-        return self.mean + initializers.truncated_normal(self.std)(key, _layout(key, shape), dtype)
+        return _scaled(_compiled(_truncated, shape, dtype)(key, 2), self.mean, self.std)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,7 +160,7 @@ class Uniform(_Distribution):
         check_real("high", self.high, check_real("low", self.low))
 
     def _draw(self, key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-        return jax.random.uniform(key, _layout(key, shape), dtype, self.low, self.high)
+        return _compiled(jax.random.uniform, shape, dtype)(key, self.low, self.high)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -157,4 +207,5 @@ class Orthogonal(_Distribution):
         check_real("gain", self.gain)
 
     def _draw(self, key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-        return initializers.orthogonal(self.gain)(key, (self._fans(shape)[0], shape[-1]), dtype)
+        self._fans(shape)
+        return _compiled(_orthogonal, shape, dtype)(key, self.gain)

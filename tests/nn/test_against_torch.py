@@ -1,6 +1,17 @@
-"""Layers and losses against their PyTorch twins, in values and gradients."""
+"""Layers and losses against their PyTorch twins, in values and gradients.
 
+With FNN_TORCH_ANSWERS=FOLDER, a run that has PyTorch writes its answers there, and a run without it
+reads them. That serves a JAX whose Python has no small build of PyTorch.
+"""
+
+import collections
 import functools
+import importlib.util
+import os
+import pickle
+import urllib.parse
+from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +23,11 @@ from fnn import losses, nn
 from fnn.interop import from_torch, to_torch
 from tests.support import assert_close, normal
 
-torch = pytest.importorskip("torch")
+ANSWERS = os.environ.get("FNN_TORCH_ANSWERS")
+RECORDED = bool(ANSWERS) and not importlib.util.find_spec("torch")
+torch = mock.MagicMock() if RECORDED else pytest.importorskip("torch")
 T, F = torch.nn, torch.nn.functional
+ASKED = collections.Counter()
 
 
 def channels_last(module, x):
@@ -25,19 +39,38 @@ def call(module, *inputs):
     return module(*inputs)
 
 
-def compare(layer, twin, *inputs, theirs=call, ours=call, train=True, **conversion):
-    """From the twin's weights: outputs, gradients of inputs and parameters, and new buffers."""
+def run_twin(twin, inputs, theirs, train):
+    """Its weights beforehand, its output, its gradients, and its buffers afterwards."""
     torch.manual_seed(0)
     twin.train(train).zero_grad()
     for tensor in twin.parameters():
         tensor.data += 0.3 * torch.randn_like(tensor)
-    params, buffers = from_torch(
-        layer, {k: v.clone() for k, v in twin.state_dict().items()}, **conversion
-    )
+    weights = {name: tensor.clone().numpy() for name, tensor in twin.state_dict().items()}
     tensors = [torch.tensor(x, requires_grad=x.dtype.kind == "f") for x in inputs]
-    expected = theirs(twin, *tensors)
+    output = theirs(twin, *tensors)
+    output.backward(torch.tensor(normal(*output.shape, seed=7)))
+    input_grads = [tensor.grad.numpy() if tensor.requires_grad else None for tensor in tensors]
+    after = {name: tensor.grad.numpy() for name, tensor in twin.named_parameters()}
+    after |= {name: x.numpy() for name, x in twin.named_buffers() if x.is_floating_point()}
+    return weights, output.detach().numpy(), input_grads, after
+
+
+def ask(*question):
+    if not ANSWERS:
+        return run_twin(*question)
+    ASKED[test := os.environ["PYTEST_CURRENT_TEST"].partition("::")[2]] += 1
+    path = Path(ANSWERS, f"{urllib.parse.quote(test, '')}-{ASKED[test]}")
+    if not RECORDED:
+        path.write_bytes(pickle.dumps(run_twin(*question)))
+    return pickle.loads(path.read_bytes())
+
+
+def compare(layer, twin, *inputs, theirs=call, ours=call, train=True, **conversion):
+    """From the twin's weights: outputs, gradients of inputs and parameters, and new buffers."""
+    weights, expected, expected_input_grads, after = ask(twin, inputs, theirs, train)
+    given = weights if RECORDED else {name: torch.tensor(x) for name, x in weights.items()}
+    params, buffers = from_torch(layer, given, **conversion)
     dy = normal(*expected.shape, seed=7)
-    expected.backward(torch.tensor(dy))
 
     def loss(params, inputs):
         y, ctx = fnn.call(ours, layer, params, fnn.Context(train=train, buffers=buffers), *inputs)
@@ -45,17 +78,13 @@ def compare(layer, twin, *inputs, theirs=call, ours=call, train=True, **conversi
 
     grad = jax.jit(jax.grad(loss, (0, 1), has_aux=True, allow_int=True))
     (grads, input_grads), (y, buffers) = grad(params, inputs)
-    assert_close(y, expected.detach().numpy())
-    for got, tensor in zip(input_grads, tensors, strict=True):
-        if tensor.requires_grad:
-            assert_close(got, tensor.grad.numpy())
+    assert_close(y, expected)
+    for got, wanted in zip(input_grads, expected_input_grads, strict=True):
+        if wanted is not None:
+            assert_close(got, wanted)
     state = to_torch(layer, grads, buffers, **conversion)
-    assert {*state} == {*twin.state_dict()}
-    for name, tensor in twin.named_parameters():
-        assert_close(state[name], tensor.grad.numpy())
-    for name, tensor in twin.named_buffers():
-        if tensor.is_floating_point():
-            assert_close(state[name], tensor.numpy())
+    assert {*state} == {*weights}
+    assert_close({name: state[name] for name in after}, after)
 
 
 def ids(value):
@@ -287,6 +316,7 @@ def test_losses(ours, theirs, targets):
     )
 
 
+@pytest.mark.skipif(RECORDED, reason="needs PyTorch itself")
 def test_pytorch_loads_saved_weights_strictly(tmp_path):
     from safetensors.torch import load_file
 

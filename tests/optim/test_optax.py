@@ -38,10 +38,12 @@ OTHERS = {
     "chain": lambda: optax.chain(optax.clip(1.0), contrib.sam(SGD, ASCENT)),
     "named_chain": lambda: optax.named_chain(("clip", optax.clip(1.0)), ("sgd", SGD)),
     "inject_hyperparams": lambda: optax.inject_hyperparams(optax.adam)(0.1),
-    "scale_by_muon": lambda: contrib.scale_by_muon(
-        weight_dimension_numbers={"weight": contrib.MuonDimensionNumbers(), "bias": None}
+    "scale_by_muon": lambda: optax.masked(
+        contrib.scale_by_muon(weight_dimension_numbers=contrib.MuonDimensionNumbers()), HALVES
     ),
-    "measure_with_ema": lambda: optax.chain(optax.measure_with_ema(optax.tree.norm, 0.9), SGD),
+    "measure_with_ema": lambda: optax.monitor(
+        {"norm": optax.measure_with_ema(optax.tree.norm, 0.9)}
+    ),
     "opaque_sam": lambda: contrib.sam(SGD, ASCENT, opaque_mode=True),
 }
 NEED_ITERATE = {"lookahead", "dpsgd", "differentially_private_aggregate"}

@@ -49,7 +49,7 @@ def test_large_and_mapped_arrays_go_in_blocks_to_the_same_result(mapped, tmp_pat
     jax.clear_caches()
     with compilations() as names:
         state, history = fit(make(x), epochs=3, validation=Batches((x, Y), 5))
-    assert names.count("jit(many)") == 2  # once to train and once to validate
+    assert names.count("jit(_many)") == 2  # once to train and once to validate
     assert_close((state.params, [*history]), (expected[0].params, [*expected[1]]), 1e-4)
     assert_resumes_exactly(lambda: make(x), tmp_path / "run")
 

@@ -13,6 +13,8 @@ import pytest
 import fnn
 from fnn import nn
 from fnn.data import Batches
+from fnn.train.feeding import feed
+from fnn.train.loop.sprints import Sprinter
 from tests.support import KEY, REGRESSION, assert_identical
 from tests.train.toys import ONES, add, climb, fit, iterate, line, weight
 
@@ -209,3 +211,29 @@ def test_donation_takes_an_array_that_is_held_twice_and_uses_up_the_state():
 def test_pickles_find_what_has_moved(module, names):
     for name in names:
         assert pickle.loads(f"cfnn.train.{module}\n{name}\n.".encode()).__name__ == name
+
+
+@pytest.mark.parametrize("placement", [None, fnn.parallel.data_parallel("cpu")])
+@pytest.mark.parametrize("budget", [{"epochs": 40}, {"max_steps": 101}])
+@pytest.mark.parametrize("examples", [24, 27])
+def test_epochs_with_no_wait_between_them_give_the_same_bits(
+    examples, budget, placement, monkeypatch
+):
+    def step(total, x):
+        return 0.9 * total + x @ jnp.arange(len(x)), {"loss": x * total, f"of {len(x)}": total}
+
+    taken, sprint = [], Sprinter.sprint
+    monkeypatch.setattr(Sprinter, "sprint", lambda *args: taken.append(sprint(*args)) or taken[-1])
+    monkeypatch.setattr(feed, "_SECONDS", 1e3)
+    job = step, jnp.float32(1), Batches(np.arange(examples, dtype="f4"), 8, shuffle=True)
+    state, history = iterate(*job, placement=placement, **budget)
+    assert sum(taken) > 20
+    expected = iterate(*job, placement=placement, callbacks=[lambda run: None], **budget)
+    assert (state, history) == expected
+
+
+def test_a_nan_among_epochs_with_no_wait_between_them_is_found(monkeypatch):
+    monkeypatch.setattr(feed, "_SECONDS", 1e3)
+    with pytest.raises(fnn.Diverged, match="step 127") as caught:
+        iterate(lambda power, _: (2 * power, {}), jnp.float32(1), Batches(ONES, 2), epochs=50)
+    assert (caught.value.state, len(caught.value.history)) == (2.0**127, 31)

@@ -43,9 +43,8 @@ class Rows:
 
 def permutation(count: int, seeds: Sequence[int]) -> NDArray[np.int32]:
     # NumPy promises that RandomState, unlike Generator, draws the same in every release.
-    random = np.random.RandomState(np.random.PCG64(seeds))
-    random.shuffle(rows := np.arange(count, dtype=np.int32))
-    return rows
+    # It shuffles 64-bit integers twice as fast as others, into the same order.
+    return np.random.RandomState(np.random.PCG64(seeds)).permutation(count).astype(np.int32)
 
 
 def fingerprint(arrays: Tree) -> str:

@@ -30,7 +30,7 @@ _MAPPINGS: dict[str, Any] = {
     "OrderedDict": collections.OrderedDict,
     "Counter": collections.Counter,
 }
-_BASES = tuple, list, dict, str, int, float, bytes
+_BASES: tuple[Any, ...] = tuple, list, dict, str, int, float, bytes
 
 
 def dumps(value: Any, what: str) -> str:
@@ -119,9 +119,11 @@ def _decode(node: Any, examples: dict[str, Any]) -> Any:
         case "key":
             return jax.random.wrap_key_data(fields[0], impl=fields[1])
         case "class":
-            return _rebuild(*fields, examples)
+            return _rebuild(fields[0], fields[1], examples)
     array = np.frombuffer(fields[2], fields[0]).reshape(fields[1]).copy()
-    return {"array": np.asarray, "scalar": lambda a: a[()], "jax": jnp.asarray}[kind](array)
+    if kind == "jax":
+        return jnp.asarray(array)
+    return array[()] if kind == "scalar" else array
 
 
 def _rebuild(name: str, contents: Any, examples: dict[str, Any]) -> Any:

@@ -15,6 +15,7 @@ from fnn.data import batches
 from fnn.data.batches import Batches
 from fnn.parallel.placement import Placement, put_whole
 from fnn.train.feeding.cursor import Cursor
+from fnn.train.feeding.streams import as_arrays
 
 # The CPU device makes a copy of what it is given, so it gets no more than this at once.
 MAX_COPIED_BYTES = 2**26
@@ -44,6 +45,7 @@ class Blocks:
             self._whole = put_whole(placement, data.arrays)
         elif placement and placement.mesh.size > 1:  # each would be sent all of every block
             self.count = 0
+        self.is_whole = self._whole is not None
         batch_bytes = _bytes(jax.tree.leaves(data.arrays)) * data.batch_size // data.examples
         self._length = max(1, min(self.count, BLOCK_BYTES // max(1, batch_bytes)))
         self._reader = concurrent.futures.ThreadPoolExecutor(1)
@@ -68,7 +70,7 @@ class Blocks:
             self._shuffle(self._epoch + 1)
 
     def batch(self, order: Order, number: int) -> Tree:
-        return next(batches.read(self.data, order, number, self._placement))
+        return as_arrays(next(batches.read(self.data, order, number, self._placement)))
 
     def holding(self, position: int) -> Block:
         """The block with batch number `position`. Within an epoch, ask in rising order."""

@@ -11,8 +11,8 @@ from jax import lax
 
 from fnn.core.paths import Tree
 from fnn.parallel.placement import Placement, replicated
-from fnn.train.feeding import programs
-from fnn.train.feeding.programs import Program
+from fnn.train.step import programs
+from fnn.train.step.programs import Program
 from fnn.train.step.totals import Totals
 
 # From (what stays fixed, what is carried, a batch) to what is carried on, and the batch's totals.
@@ -47,7 +47,7 @@ class Engine:
         """`held` is the signature of `(fixed, carry)`, if the caller has it."""
         key = held or programs.signature((fixed, carry)), programs.signature(batch)
         if key not in self._traced:
-            self._traced[key] = self._trace(fixed, carry, batch)
+            self._traced[key] = self._trace((fixed, carry, batch), self._traced)
             self._warn_of_guesses(self._traced[key].program.row.guessed, key[1])
         return self._traced[key].program
 
@@ -60,15 +60,18 @@ class Engine:
         """Trace again, and return whether anything that the step reads has changed."""
         if jax.config.jax_disable_jit:
             return False
-        fresh = {key: self._trace(*traced.shapes) for key, traced in self._traced.items()}
+        fresh: dict[Hashable, _Traced] = {}
+        for key, traced in self._traced.items():
+            fresh[key] = self._trace(traced.shapes, fresh)
         changed = any(fresh[key].equations != self._traced[key].equations for key in fresh)
         if changed:
             self._traced = fresh
         return changed
 
-    def _trace(self, *arguments: Tree) -> _Traced:
-        program, identity = programs.trace(self._step_with_row, *arguments)
-        return _Traced(program, identity.equations, programs.shapes(arguments))
+    def _trace(self, arguments: Tree, others: dict[Hashable, _Traced]) -> _Traced:
+        first = next((traced.program for traced in others.values()), None)
+        program, equations = programs.trace(self._step_with_row, *arguments, first=first)
+        return _Traced(program, equations, programs.shapes(arguments))
 
     def _step_with_row(self, fixed: Tree, carry: Tree, batch: Tree) -> tuple[Tree, Row]:
         carry, totals = self._step(fixed, carry, batch)

@@ -1,8 +1,10 @@
 """Passes over a dataset, a stretch of steps at a time."""
 
 import contextlib
+import dataclasses
 import math
 import time
+import typing
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -13,16 +15,19 @@ from fnn.core.paths import Tree
 from fnn.data import batches
 from fnn.data.batches import Batches
 from fnn.parallel.placement import group_of
-from fnn.train.feeding import loaders, programs
+from fnn.train.feeding import loaders
 from fnn.train.feeding.blocks import Block, Blocks
 from fnn.train.feeding.cursor import Cursor
 from fnn.train.feeding.engine import Engine
-from fnn.train.feeding.programs import MAX_RESIDENT_STEPS, Program
 from fnn.train.feeding.streams import SAME, Guard, Stream, as_arrays
-from fnn.train.feeding.stretches import Stretch, tabulate
+from fnn.train.feeding.stretches import Stretch, Table, tabulate
+from fnn.train.step import programs
+from fnn.train.step.programs import MAX_RESIDENT_STEPS, Program
 
 # Streamed batches are held until their stretch has been checked, so that it can be replayed.
 _MAX_STREAMED_STEPS = 16
+# Passes that are dispatched together. Each holds its order and its totals until it is read.
+_MAX_PASSES = 64
 # How long a stretch should take: the delay of the progress bar and of Ctrl-C.
 _SECONDS = 0.2
 
@@ -78,7 +83,7 @@ class Feed:
         stream, stretch = self._stream(), None
         if self._blocks and self._cursor.batch < self._blocks.count:
             program = self.engine.program(fixed, carry, self._blocks.sample)
-            count = int(min(limit, *self._group.gather(program.pace)))
+            count = int(min(limit, MAX_RESIDENT_STEPS, *self._group.gather(program.pace)))
             stretch = self._resident(self._blocks, program, fixed, carry, count)
             program.pace = _pace(stretch, began)
         else:
@@ -90,6 +95,36 @@ class Feed:
         elif self._cursor.batch == 0:
             raise self._empty()
         return stretch
+
+    def quick_passes(self, carry: Tree, epochs: float, steps: float) -> int:
+        """How many whole passes `dispatch_passes` can take in the time of one stretch."""
+        blocks = self._blocks
+        if not (blocks and blocks.is_whole and 0 < blocks.count <= MAX_RESIDENT_STEPS):
+            return 0
+        if not all(self.engine.program((), carry, batch).steady for batch in self.samples(steps)):
+            return 0
+        pace = self.engine.program((), carry, blocks.sample).pace
+        return int(min(epochs, min(steps, pace) // len(blocks.data), _MAX_PASSES))
+
+    def dispatch_passes(self, carry: Tree, count: int) -> tuple[Tree, Iterator[Table]]:
+        """Start `count` passes. Returns their result, and the totals of each as they come."""
+        blocks, pending = typing.cast(Blocks, self._blocks), []
+        program, held = (
+            self.engine.program((), carry, blocks.sample),
+            programs.signature(((), carry)),
+        )
+        bounds, size = np.array([0, blocks.count], np.int32), blocks.data.batch_size
+        for epoch in range(self._cursor.epoch, self._cursor.epoch + count):
+            rest = blocks.start(Cursor(epoch))
+            block = blocks.holding(0)
+            carry, values = program.many((), carry, block.arrays, block.order, bounds, size)
+            rows = [dataclasses.replace(program.row, values=values)]
+            for batch in (as_arrays(batch) for batch, _ in rest):
+                carry, row = self.engine.program((), carry, batch, held).one((), carry, batch)
+                rows.append(row)
+            pending.append(rows)
+        self.start(self._cursor)
+        return carry, (tabulate(rows, blocks.count) for rows in pending)
 
     def samples(self, steps: float = math.inf) -> list[Tree]:
         """The next batch and, if `steps` reach it, a short last one. None of them is used up."""
@@ -167,7 +202,8 @@ class Feed:
     def _streamed(
         self, stream: Stream, fixed: Tree, carry: Tree, count: int, limit: float
     ) -> Stretch | None:
-        taken, rows, held = [], [], programs.signature((fixed, carry))
+        taken: list[tuple[Tree, Cursor]] = []
+        rows, held = [], programs.signature((fixed, carry))
         if self._group.shared:
             count = stream.peek(count)
         for _ in range(count):
@@ -238,4 +274,4 @@ def _many(
 
 def _pace(stretch: Stretch, began: float) -> int:
     rate = len(stretch) / (time.perf_counter() - began)
-    return max(1, min(int(rate * _SECONDS), MAX_RESIDENT_STEPS))
+    return max(1, int(rate * _SECONDS))

@@ -10,7 +10,7 @@ from fnn.core.errors import ArgumentError
 from fnn.core.keys import unwrap_key
 from fnn.core.paths import Tree
 from fnn.parallel.placement import Placement
-from fnn.train.feeding import programs
+from fnn.train.step import programs
 
 
 def check(state: Tree) -> Tree:

@@ -14,6 +14,8 @@ from fnn.train.feeding.engine import Row
 
 # For each entry, its sum and its weight, in float64.
 Sums: TypeAlias = dict[str, list[float]]
+# The names of entries, and their totals in some steps: `(steps, names, 2)`.
+Table: TypeAlias = tuple[tuple[str, ...], NDArray[Any]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,12 +41,18 @@ class Stretch:
         return len(self.totals)
 
 
-def tabulate(rows: Sequence[Row]) -> tuple[tuple[str, ...], NDArray[Any]]:
-    """The `names` and `totals` of steps that need not all have the same entries."""
+def tabulate(rows: Sequence[Row], stacked: int = 1) -> Table:
+    """The totals of steps that need not all have the same entries.
+
+    The first of `rows` may be a stack of rows, of which the first `stacked` count.
+    """
     names = tuple({name: None for row in rows for name in row.names})
-    totals = np.zeros((len(rows), len(names), 2))
-    for line, row in zip(totals, rows, strict=True):
-        line[[*map(names.index, row.names)]] = np.asarray(row.values)
+    totals, start = np.zeros((stacked + len(rows) - 1, len(names), 2)), 0
+    for stop, row in enumerate(rows, stacked):
+        values = np.asarray(row.values)
+        columns = [*map(names.index, row.names)]
+        totals[start:stop, columns] = values[:stacked] if values.ndim == 3 else values
+        start = stop
     return names, totals
 
 

@@ -1,6 +1,7 @@
 """Calling callbacks, and knowing before the first step which metrics they can count on."""
 
 import difflib
+import operator
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -53,19 +54,17 @@ class Caller:
 
     def _call(self, callback: Callback, due: tuple[str, ...]) -> None:
         run, current, position = self.run, self._current, self._current.position
-        leaves, structure = jax.tree.flatten(current.state)
         self.update()
-        run.state = jax.tree.unflatten(structure, leaves)  # whose dicts it may write to
+        run.state = jax.tree.map(lambda leaf: leaf, current.state)  # whose dicts it may write to
         changes: dict[str, Any] = {"due": due}
 
         def attempt() -> list[bool]:
             callback(run)
-            after, new = jax.tree.flatten(run.state)
-            changed = new != structure or any(
-                a is not b for a, b in zip(after, leaves, strict=True)
-            )
+            changed = not _is_same(run.state, current.state)
             if changed:
-                _check_successor(run.state, current.state, self._saved)
+                _check_type(run.state, current.state)
+            if changed and self._saved:
+                _check_paths(run.state, current.state)
             changes["cursor"] = self._feed.marked(position.cursor)
             if self._saved:
                 changes["memory"] = _dump(run.memory)
@@ -95,8 +94,8 @@ class Expectations:
         state = self._current.state
         for batch in self._feed.samples(self._plan.steps_left(self._current.position)):
             after = self._feed.engine.program((), state, batch).carry
-            if saved and jax.tree.structure(after) != jax.tree.structure(state):
-                _check_successor(after, state, saved)
+            if saved:
+                _check_paths(after, state)
         if self._job.validation:
             self._job.validation.prepare(state)
 
@@ -138,10 +137,19 @@ class Expectations:
         return all(isinstance(c, Every) or hasattr(c, "before_steps") for c in callbacks)
 
 
-def _check_successor(new: Tree, old: Tree, saved: bool) -> None:
+def _is_same(new: Tree, old: Tree) -> bool:
+    one: Any = jax.tree.structure(new)
+    leaves = map(jax.tree.leaves, (new, old))
+    return one == jax.tree.structure(old) and all(map(operator.is_, *leaves))
+
+
+def _check_type(new: Tree, old: Tree) -> None:
     if type(new) is not type(old) and not jax.tree_util.all_leaves([new, old]):
         raise ArgumentError(f"the state is a {type(old).__name__}; got {type(new).__name__}")
-    if saved and (differing := flatten(new).keys() ^ flatten(old).keys()):
+
+
+def _check_paths(new: Tree, old: Tree) -> None:
+    if differing := flatten(new).keys() ^ flatten(old).keys():
         raise ArgumentError(
             f"a run with checkpoints must keep the paths of its state, or it could not be resumed; "
             f"{min(differing)!r} comes or goes"

@@ -4,6 +4,7 @@ The compiled loop checks nothing, which keeps it fast. Each stretch is checked a
 one is replayed a step at a time.
 """
 
+import dataclasses
 from typing import Any, NoReturn
 
 import jax
@@ -14,17 +15,20 @@ from numpy.typing import NDArray
 from fnn.core.paths import Tree
 from fnn.optim.search import survives_nan
 from fnn.parallel.devices import localized
-from fnn.train.feeding import ownership, programs, stretches
+from fnn.train.feeding import ownership, stretches
 from fnn.train.feeding.stretches import Stretch
 from fnn.train.loop.failures import Diverged
 from fnn.train.loop.plan import Job, Plan
 from fnn.train.loop.resumption.current import Current
+from fnn.train.step import programs
 from fnn.train.step.diagnosis import first_bad, watched
 
 
-@jax.tree_util.register_static
-class _Names(tuple[str, ...]):
-    pass
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Counts:
+    names: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+    values: Any
 
 
 class Watch:
@@ -55,9 +59,16 @@ class Watch:
         cause = "it went non-finite once and not when replayed, so it is at the edge of overflow"
         self._raise(current.position.step, cause)
 
+    def is_sound(self, state: Tree) -> bool:
+        """Whether nothing has become non-finite in `state`. If so, it is watched from now on."""
+        if self._spoilt(counts := _census(state)):
+            return False
+        self._counts = counts
+        return True
+
     def _count_if_sound(self, stretch: Stretch) -> bool:
         bad = self._bad_steps(stretch)
-        if (bad.any() and not self._forgiving) or self._spoilt(counts := _census(stretch.carry)):
+        if (bad.any() and not self._forgiving) or not self.is_sound(stretch.carry):
             return False
         position, totals = (
             self._current.position,
@@ -72,11 +83,12 @@ class Watch:
             due=self._plan.due_at(position.step + len(stretch)),
         )
         self._current.commit(stretch.carry, position)
-        self._counts = counts
         return True
 
     def _bad_steps(self, stretch: Stretch) -> NDArray[np.bool_]:
         losses = [i for i, name in enumerate(stretch.names) if self._job.is_loss(name)]
+        if np.isfinite(stretch.totals).all():  # which is much quicker to ask
+            return np.zeros(len(stretch), bool)
         return np.asarray(~np.isfinite(stretch.totals[:, losses]).all((1, 2)))
 
     def _raise_without_replay(self, stretch: Stretch) -> NoReturn:
@@ -95,7 +107,7 @@ class Watch:
         if found := first_bad(batch, "batch"):
             return f"the input is not finite: {found}"
         if before is not None and self._job.explain:
-            return self._job.explain(*localized((before, stretch.carry)), batch)
+            return self._job.explain(localized(before), localized(stretch.carry), batch)
         for name, (total, weight) in zip(stretch.names, stretch.totals[i], strict=True):
             if self._job.is_loss(name) and not np.isfinite([total, weight]).all():
                 return f"{name!r} is {total}"
@@ -108,12 +120,12 @@ class Watch:
 
 def _census(state: Tree) -> dict[str, int]:
     """The arrays that hold NaN or infinity, with how many."""
-    names, counts = programs.run(_count, state)
-    counts = np.asarray(counts)
-    return {names[i]: counts[i] for i in np.flatnonzero(counts)}
+    counts = programs.run(_count, state)
+    values = np.asarray(counts.values)
+    return {counts.names[i]: values[i] for i in np.flatnonzero(values)}
 
 
-def _count(state: Tree) -> tuple[_Names, Any]:
+def _count(state: Tree) -> _Counts:
     leaves = jax.tree.leaves_with_path(watched(state))
-    names = _Names(f"state{jax.tree_util.keystr(keys)}" for keys, _ in leaves)
-    return names, jnp.array([(~jnp.isfinite(leaf)).sum(dtype=jnp.uint32) for _, leaf in leaves])
+    names = tuple(f"state{jax.tree_util.keystr(keys)}" for keys, _ in leaves)
+    return _Counts(names, jnp.array([(~jnp.isfinite(x)).sum(dtype=jnp.uint32) for _, x in leaves]))

@@ -25,6 +25,7 @@ from fnn.train.loop.resumption import continuation, origins
 from fnn.train.loop.resumption.current import Current
 from fnn.train.loop.resumption.saving import Saver
 from fnn.train.loop.signals import Signals
+from fnn.train.loop.sprints import Sprinter
 from fnn.train.reporting import history as histories
 from fnn.train.reporting.history import History
 from fnn.train.reporting.progress import Progress
@@ -72,6 +73,7 @@ class Loop:
             plan.add(Observer())
         self._expected = Expectations(job, plan, self._current, self._feed)
         self._watch = Watch(job, plan, self._current)
+        self._sprinter = Sprinter(job, plan, self._current, self._feed, self._saver is not None)
 
     def run(self, progress: bool) -> tuple[Tree, History]:
         total, saver = self._plan.total_steps, self._saver
@@ -134,15 +136,16 @@ class Loop:
         if not self._feed.has_read_ahead():  # or else a generator would lose that batch
             self._signals.check()
         self._rereader.before_use(step)
-        periods = filter(None, [*self._plan.periods, self._saver and self._saver.every])
+        periods = filter(None, [*self._plan.periods, self._saver.every if self._saver else None])
         limit = min([self._plan.steps_left(current.position), *(n - step % n for n in periods)])
         self._watch.look()
         self._caller.run.state = None  # a replay would otherwise hold three states
-        if stretch := self._feed.advance((), current.spare_state(), limit):
+        if passes := self._sprinter.sprint(self._watch):
+            self._show_steps()
+            self._show_rows(passes)
+        elif stretch := self._feed.advance((), current.spare_state(), limit):
             self._watch.admit(stretch)
-            position = current.position
-            shown = {"epoch": position.epoch, **position.metrics}
-            self._progress.show_steps(position.step - position.first_step, shown)
+            self._show_steps()
         else:
             self._end_pass()
         self._caller.update()
@@ -192,7 +195,7 @@ class Loop:
             row, due = self._row(), self._plan.due_after_row(position.due)
             histories.append(position.history, row)
             self._current.move(sums={}, nonfinite=0, due=due)
-            self._progress.show_row(len(position.history), row)
+            self._show_rows(1)
 
     def _row(self) -> dict[str, float]:
         state, position = self._current.state, self._current.position
@@ -204,6 +207,16 @@ class Loop:
             self._rereader.before_use(position.step)
             row |= self._job.validation(state, self._signals.reading)
         return row | {name: rate for name, rate in rate_columns(state).items() if name not in row}
+
+    def _show_steps(self) -> None:
+        position = self._current.position
+        shown = {"epoch": position.epoch, **position.metrics}
+        self._progress.show_steps(position.step - position.first_step, shown)
+
+    def _show_rows(self, count: int) -> None:
+        history = self._current.position.history
+        for index in range(len(history) - count, len(history)):
+            self._progress.show_row(index + 1, history[index])
 
     def _call_back(self) -> None:
         if self._current.position.due:

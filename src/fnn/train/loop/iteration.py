@@ -3,8 +3,6 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, SupportsFloat, TypeVar
 
-import numpy as np
-
 from fnn.core.errors import ArgumentError
 from fnn.core.files import PathLike
 from fnn.core.paths import Tree, describe
@@ -116,7 +114,7 @@ class _Validation:
                 f'validate returns a dict such as {{"loss": 0.5}}; got {type(measured).__name__}'
             )
         for name, value in measured.items():
-            if not isinstance(value, SupportsFloat) or np.ndim(value):
+            if not isinstance(value, SupportsFloat) or getattr(value, "shape", ()) != ():
                 raise ArgumentError(
                     f"validate must give one number for {name!r}; got {describe(value)}"
                 )

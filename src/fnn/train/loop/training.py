@@ -18,12 +18,12 @@ from fnn.optim.plateaus import sees_minibatches
 from fnn.optim.rates import hyperparameters
 from fnn.parallel.placement import Placement, check_placement
 from fnn.store.checkpoints import Checkpoints
-from fnn.train.feeding import programs
 from fnn.train.loop.driver import Loop
 from fnn.train.loop.evaluation import Evaluator, Validator
 from fnn.train.loop.plan import Job, Plan, refuse_generator
 from fnn.train.reporting.callbacks import Callback
 from fnn.train.reporting.history import History
+from fnn.train.step import programs
 from fnn.train.step.diagnosis import explain
 from fnn.train.step.gradients import Gate, Gradient, Reduction
 from fnn.train.step.objectives import Objective

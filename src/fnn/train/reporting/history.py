@@ -56,8 +56,8 @@ class History(Sequence[dict[str, float]]):
         return f"History({format_row(self._rows[-1]) if self._rows else 'empty'})"
 
 
-def append(history: History, row: dict[str, float]) -> None:
-    history._rows.append(row)
+def append(history: History, *rows: dict[str, float]) -> None:
+    history._rows.extend(rows)
 
 
 def columns(history: History) -> list[str]:

@@ -1,6 +1,9 @@
 """Everything that changes during training."""
 
+import contextlib
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -15,7 +18,7 @@ from fnn.core.module import Module, declared
 from fnn.core.paths import Tree, check_leaves, flatten
 from fnn.optim.stacks import warn_of_stacks
 from fnn.parallel.placement import Placement, check_placement, group_of, put_whole
-from fnn.train.step import loss_scaling
+from fnn.train.step import loss_scaling, programs
 
 
 @jax.tree_util.register_dataclass
@@ -71,7 +74,7 @@ class TrainState:
         check_leaves(expected, flatten(params), f"the parameters do not fit {name}")
         check_leaves(declared(model, Buffer), flatten(buffers), f"the buffers do not fit {name}")
         params, buffers = _strong((params, buffers))
-        opt_state = initial_slots(model, optimizer, params)
+        opt_state = _compiled(functools.partial(initial_slots, model, optimizer), params)
         warn_of_stacks(model, opt_state)
         return cls(jnp.int32(0), params, buffers, opt_state, fold(check_key(key), "/train"))
 
@@ -89,6 +92,16 @@ class TrainState:
 
 def initial_slots(model: Module, optimizer: optax.GradientTransformation, params: Params) -> Tree:
     return loss_scaling.attach(model, _strong(optimizer.init(params)))
+
+
+def _compiled(init: Callable[[Params], Tree], params: Params) -> Tree:
+    """Run eagerly, `init` would leave JAX with a compilation for each shape, for good."""
+    leaves = jax.tree.leaves(params)
+    # Eager zeros follow the placement of their parameter, and compiled ones do not.
+    if leaves and not any(isinstance(x, jax.core.Tracer) or x.committed for x in leaves):
+        with contextlib.suppress(jax.errors.JAXTypeError):  # it looks at the values
+            return programs.run_once(init, params)
+    return init(params)
 
 
 def _strong(tree: Tree) -> Tree:

@@ -12,11 +12,12 @@ import xxhash
 from fnn.core.keys import unwrap_key
 from fnn.core.paths import Tree, describe, flatten, refill
 from fnn.optim.rates import hyperparameters
-from fnn.train.feeding import ownership, programs
+from fnn.train.feeding import ownership
 from fnn.train.loop.plan import Job
 from fnn.train.loop.resumption.continuation import Ending
 from fnn.train.loop.resumption.current import Current
 from fnn.train.loop.resumption.position import Origin, Position
+from fnn.train.step import programs
 
 # A sketch may be off by this much, since another placement or JAX rounds a fresh state otherwise.
 _TOLERANCE = 1e-5
@@ -26,8 +27,8 @@ def begin(current: Current, job: Job, earlier: Ending | None, *, saved: bool) ->
     """Note what the call was given. Only a `saved` run needs all of it."""
     origin = Origin(hyperparameters=job.hyperparameters(current.state))
     if saved:
-        known = {"types": types(current.state), "sketches": [_sketch(current.state)]}
-        origin = dataclasses.replace(origin, seed=job.seed, **known)
+        state = current.state
+        origin = Origin(job.seed, types(state), [_sketch(state)], origin.hyperparameters)
     current.move(origin=origin)
     if earlier and earlier.hyperparameters:
         _retune(current, earlier.hyperparameters, origin.hyperparameters or {})

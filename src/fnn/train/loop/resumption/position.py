@@ -95,15 +95,14 @@ def to_json(position: Position, cursors: list[dict[str, Any]]) -> dict[str, Any]
 
 def from_json(record: dict[str, Any], cursor: dict[str, Any]) -> Position:
     names = {field.name for field in dataclasses.fields(Position)}
-    return Position(
-        **{name: value for name, value in record.items() if name in names}
-        | {
-            "cursor": Cursor(**cursor),
-            "history": History(record["history"]),
-            "due": tuple(record.get("due", ())),
-            "origin": Origin(**record.get("origin", {})),
-        }
+    fields = {name: value for name, value in record.items() if name in names}
+    fields.update(
+        cursor=Cursor(**cursor),
+        history=History(record["history"]),
+        due=tuple(record.get("due", ())),
+        origin=Origin(**record.get("origin", {})),
     )
+    return Position(**fields)
 
 
 def upgraded(record: dict[str, Any], step: int, length: int | None) -> dict[str, Any]:

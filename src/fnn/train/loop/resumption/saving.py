@@ -16,13 +16,14 @@ from fnn.parallel.group import Group
 from fnn.store import checkpoints as folder
 from fnn.store.checkpoints import Checkpoints
 from fnn.store.weights import conform
-from fnn.train.feeding import loaders, ownership, programs
+from fnn.train.feeding import loaders, ownership
 from fnn.train.feeding.cursor import Cursor
 from fnn.train.loop.resumption import origins
 from fnn.train.loop.resumption import position as positions
 from fnn.train.loop.resumption.current import Current
 from fnn.train.loop.resumption.position import Position
 from fnn.train.reporting.history import History
+from fnn.train.step import programs
 
 
 class Saver:
@@ -120,7 +121,9 @@ class Saver:
             return Position(step, Cursor(), step, 0)
         first = min(start.step, step)
         first_epoch, (epochs, batch) = -(-first // self._length), divmod(step - first, self._length)
-        rows = ({"epoch": i, "step": first + i * self._length} for i in range(1, epochs + 1))
+        rows: list[dict[str, float]] = [
+            {"epoch": i, "step": first + i * self._length} for i in range(1, epochs + 1)
+        ]
         cursor = Cursor(first_epoch + epochs, batch)
         return Position(step, cursor, first, first_epoch, history=History(rows))
 

@@ -36,7 +36,7 @@ class _Reader:
         from jax.extend import core
 
         self.opaque: list[Hashable] = []
-        self._core = core
+        self._core: Any = core
         self._read: dict[int, tuple[Any, Hashable]] = {}
 
     def jaxpr(self, closed: Any) -> Hashable:
@@ -45,7 +45,8 @@ class _Reader:
         return self._read[id(closed)][1]
 
     def _equations(self, closed: Any) -> Hashable:
-        jaxpr, numbers = getattr(closed, "jaxpr", closed), {}
+        jaxpr = getattr(closed, "jaxpr", closed)
+        numbers: dict[int, int] = {}
 
         def define(variables: Any) -> Hashable:
             for variable in variables:
@@ -77,7 +78,9 @@ class _Reader:
             hash(value)
         except TypeError:
             return self._set_aside(object())
-        return self._set_aside(value) if callable(value) else (type(value), value)
+        if callable(value):
+            return self._set_aside(value)
+        return id(type(value)), value
 
     def _array(self, value: Any) -> Hashable:
         if isinstance(value, jax.Ref):  # its contents are read when the step runs
@@ -86,5 +89,6 @@ class _Reader:
         data = array.reshape(-1).view(np.uint8).data
         return array.dtype, array.shape, xxhash.xxh3_128_digest(data)
 
-    def _set_aside(self, value: Hashable) -> None:
+    def _set_aside(self, value: Hashable) -> Hashable:
         self.opaque.append(value)
+        return "opaque"
