@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs benchmark
+.PHONY: demo test soak lint docs benchmark
 
 demo: $(VENV)/.core
 	$(BIN)/fnn train mnist --out runs/demo --overwrite
 
 test: $(VENV)/.test
 	$(BIN)/pytest -q -n auto --dist worksteal $(ARGS)
+
+soak: $(VENV)/.test
+	FNN_DRAWS=500 FNN_KILLS=50 $(BIN)/pytest -q -n auto --dist worksteal -m "" -k "plain_loop or killed_at"
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check

@@ -55,6 +55,16 @@ def test_vae(tmp_path):
     assert (tmp_path / "vae-samples.png").exists()
 
 
+def test_gan(tmp_path):
+    distance = numbers(run("gan", "--steps", 500, cwd=tmp_path))[0]
+    assert distance < 0.3  # the mean of all digits gets 0.38
+    assert (tmp_path / "gan-samples.png").exists()
+
+
+def test_mean_teacher(tmp_path):
+    assert min(numbers(run("mean_teacher", "--steps", 500, cwd=tmp_path))) > 0.75
+
+
 def test_ensemble(tmp_path):
     alone, together = numbers(run("ensemble", "--members", 4, "--epochs", 1, cwd=tmp_path))
     assert 0.8 < alone < together

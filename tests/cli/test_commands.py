@@ -177,3 +177,15 @@ def test_importing_fnn_loads_no_optional_or_command_line_library():
     loaded = python("-c", code).stdout.split()
     assert not {"flax", "typer", "pydantic", "rich", "PIL", "torch", "filelock"} & {*loaded}
     assert not {"duckdb", "matplotlib", "tensorboard", "orbax"} & {*loaded}
+
+
+def test_a_run_can_be_validated_stopped_and_ranked_by_steps(cli):
+    keys = "validate_every=4", "epochs=99", "patience=1", "keep_best=true"
+    cli(
+        "train housing --out run --set optimizer.learning_rate=0.2 --set train."
+        + " --set train.".join(keys)
+    )
+    rows = lines(Path("run/metrics.jsonl").read_text())
+    assert [row["step"] for row in rows] == [*range(4, 4 * len(rows) + 1, 4)]
+    assert rows[-1]["val_loss"] >= rows[-2]["val_loss"]
+    assert lines(cli("eval run --best --json"))[0]["loss"] == pytest.approx(rows[-2]["val_loss"])

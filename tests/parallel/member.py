@@ -2,6 +2,7 @@
 
 import resource
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -63,6 +64,24 @@ for data, options, message in [
 ]:
     with pytest.raises(ValueError, match=message):
         fit(data, **options)
+
+
+def failing_in_one():
+    yield from whole
+    if INDEX:
+        raise OSError("unreadable")
+    yield from whole
+
+
+# An error in one process has both save, whether it comes from the loader or from a callback.
+for folder, data, callback in [
+    ("loader", failing_in_one(), lambda run: None),
+    ("callback", whole * 2, lambda run: INDEX and Path("unreadable").read_text()),
+]:
+    options = {"checkpoints": f"{sys.argv[1]}/{folder}", "callbacks": [fnn.Every(3, callback)]}
+    with pytest.raises((OSError, fnn.Error), match="unreadable") as caught:
+        fit(data, **options)
+    assert fnn.Checkpoints(options["checkpoints"]).steps() == [caught.value.state.step] == [3]
 
 # A write that fails in either process raises in both, and leaves the earlier checkpoint whole.
 tree = {"w": normal(64, 64)}

@@ -4,12 +4,14 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import optax
 import pytest
 
 import fnn
 from fnn.store import container
 from tests.fixtures import write
 from tests.support import ROOT, assert_close, assert_identical, python
+from tests.train.toys import climb, fit, line, weight
 
 V1 = ROOT / "tests/fixtures/v1"
 FILES = ["weights", "frozen", "training", "checkpoints/000002-step-3"]
@@ -21,6 +23,26 @@ def test_version_1_weights_and_checkpoints_open(tmp_path):
     resumed, history = write.fit(epochs=3, checkpoints=tmp_path / "copy")
     whole, expected = write.fit(epochs=3)
     assert_close((resumed.params, history["loss"]), (whole.params, expected["loss"]))
+
+
+def test_a_version_1_run_resumes_with_its_loaders_state_and_its_patience(tmp_path):
+    """The loader's state was JSON, and EarlyStopping had no memory."""
+
+    class Loader(write.Loader):
+        def set_state(self, state):
+            self.place = {0: tuple(state["0"])}
+
+    shutil.copytree(V1 / "loader", tmp_path / "copy")
+    options = {"epochs": 9, "callbacks": [fnn.EarlyStopping("loss", patience=2, min_delta=99)]}
+    job = line(), lambda m, x: climb(m, x[:, None] * 1.0), optax.sgd(1.0), Loader()
+    state, history = fit(*job, checkpoints=tmp_path / "copy", **options)
+    assert (weight(state), history["step"]) == (18, [3, 6, 9])
+
+
+def test_a_version_2_run_resumes(tmp_path):
+    shutil.copytree(V1.with_name("v2") / "checkpoints", tmp_path / "copy")
+    number, history = write.count(9, checkpoints=tmp_path / "copy")
+    assert (number, history["step"], history["loss"]) == (123123, [3, 6], [2, 2])
 
 
 def test_a_version_1_checkpoint_from_two_processes_opens():
