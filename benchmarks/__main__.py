@@ -27,9 +27,11 @@ ENVIRONMENT = {
 CONTESTANTS = [
     *(("fnn", variant) for variant in ("step", "by-hand", "scan", "fit")),
     *(("torch", variant) for variant in ("eager", "compile")),
-    ("flax", "nnx"),
-    ("equinox", "jit"),
-    ("keras", "jax"),
+    *(
+        (library, variant)
+        for library in ("flax", "equinox", "keras")
+        for variant in ("jit", "scan")
+    ),
 ]
 
 

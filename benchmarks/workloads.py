@@ -14,6 +14,8 @@ class Workload:
     tokens: bool = False
     batches: int = 2
     learning_rate: float = 1e-3
+    # `fit` and the scans shuffle the rows for each of so many epochs. 0 is one epoch, in order.
+    shuffles: int = 0
 
     @property
     def flops(self) -> float:
@@ -46,5 +48,5 @@ WORKLOADS = {
     "separable": Workload("Depthwise-separable", (32, 32, 32, 3), 1024 * 64 * (27 + 4 * 73), 10),
     "gpt": Workload("GPT", (8, 256), 256 * 256**2 * (4 * (12 + 2) + 1), 256, tokens=True),
     "lstm": Workload("LSTM", (32, 100, 256), 100 * 8 * 256**2, 10),
-    "regression": Workload("Regression", (20, 13), 13, batches=2000),
+    "regression": Workload("Regression", (20, 13), 13, batches=2000, shuffles=100),
 }

@@ -141,4 +141,4 @@ class Contestant(optax_recipe.Looped):
         if len(workload.shape) == 4:
             data = np.moveaxis(data[0], -1, 2), data[1]
         self.state, structure = jax.tree.flatten((params, statistics, optimizer.init(params)))
-        super().__init__(step, forward, data)
+        super().__init__(step, forward, workload, variant, data)

@@ -123,4 +123,4 @@ class Contestant(optax_recipe.Looped):
             return model(x)
 
         self.state, structure = jax.tree.flatten((params, rest, optimizer.init(params)))
-        super().__init__(step, forward, data)
+        super().__init__(step, forward, workload, variant, data)

@@ -41,17 +41,14 @@ MODELS = {
 
 
 class Contestant:
-    """`make_step` under `jax.jit`, the same inside `lax.scan`, `fit`, or a step written by hand."""
+    """`make_step` under `jax.jit`, `fit`, or a step written by hand, alone or in `lax.scan`."""
 
     def __init__(self, name, workload, variant, data):
         model, optimizer = MODELS[name](), optax_recipe.optimizer(workload)
         loss = fnn.losses.cross_entropy if workload.classes else fnn.losses.squared_error
         objective = fnn.supervised(loss)
         step = fnn.make_step(model, objective, optimizer)
-        self.state, self.steps = (
-            fnn.TrainState.create(model, optimizer, jax.random.key(0)),
-            len(data[0]),
-        )
+        self.state = fnn.TrainState.create(model, optimizer, jax.random.key(0))
 
         self.model, self.objective, self.batch = model, objective, (data[0][0], data[1][0])
         self.forward, self.x = jax.jit(fnn.predict, static_argnums=0), jnp.asarray(data[0][0, :1])
@@ -68,22 +65,26 @@ class Contestant:
             params = optax.apply_updates(state.params, updates)
             return state.replace(params=params, buffers=buffers, opt_state=slots), value
 
+        rows = tuple(array.reshape(-1, *array.shape[2:]) for array in data)
+        batches = fnn.data.Batches(rows, workload.shape[0], shuffle=workload.shuffles > 0)
+        epochs = workload.shuffles or 1
+
+        def fit(state):
+            state, _ = fnn.fit(
+                model, objective, optimizer, batches, epochs=epochs, state=state, progress=False
+            )
+            return state, epochs * len(batches)
+
         if variant == "fit":
-            rows = tuple(array.reshape(-1, *array.shape[2:]) for array in data)
-            batches = fnn.data.Batches(rows, workload.shape[0])
-            self.epoch = lambda state: fnn.fit(
-                model, objective, optimizer, batches, state=state, progress=False
-            )[0]
+            self.loop = fit
         elif variant == "scan":
-            scan = jax.jit(lambda state, data: jax.lax.scan(step, state, data), donate_argnums=0)
-            stacked = jax.tree.map(jnp.asarray, data)
-            self.epoch = lambda state: scan(state, stacked)[0]
+            self.loop = optax_recipe.scan_loop(by_hand, data, workload.shuffles)
         else:
-            self.epoch = optax_recipe.python_loop(by_hand if variant == "by-hand" else step, data)
+            self.loop = optax_recipe.python_loop(by_hand if variant == "by-hand" else step, data)
 
     def train(self):
-        self.state = jax.block_until_ready(self.epoch(self.state))
-        return self.steps
+        self.state, steps = jax.block_until_ready(self.loop(self.state))
+        return steps
 
     def infer(self):
         self.forward(self.model, self.state.params, self.state.buffers, self.x).block_until_ready()

@@ -2,6 +2,7 @@ import jax
 import keras
 from keras import layers, ops
 
+from benchmarks.contestants import optax_recipe
 from benchmarks.workloads import RESNET_BLOCKS
 
 VERSION = keras.__version__
@@ -93,7 +94,16 @@ class Contestant:
         self.state = tuple([jax.numpy.array(v.value) for v in group] for group in variables)
         self.batches = jax.device_put([*zip(*data, strict=True)])
 
+        def step(state, batch):
+            logs, state = self.model.train_step(state, batch)
+            return state, logs
+
+        self.scan = variant == "scan" and optax_recipe.scan_loop(step, data, workload.shuffles)
+
     def train(self):
+        if self.scan:
+            self.state, steps = jax.block_until_ready(self.scan(self.state))
+            return steps
         if self.steps > 100:
             x, y = (array.reshape(-1, *array.shape[2:]) for array in self.data)
             self.model.fit(x, y, batch_size=self.size, shuffle=False, verbose=0)

@@ -1,5 +1,7 @@
 """The optimizer, the loss and the loop that the JAX libraries share."""
 
+import functools
+
 import jax
 import optax
 
@@ -18,24 +20,52 @@ def python_loop(step, data):
     """An epoch of `step(state, batch)`, jitted with donation, on batches already on the device."""
     step, batches = jax.jit(step, donate_argnums=0), jax.device_put([*zip(*data, strict=True)])
 
-    def epoch(state):
+    def train(state):
         for batch in batches:
             state, _ = step(state, batch)
-        return state
+        return state, len(batches)
 
-    return epoch
+    return train
+
+
+def scan_loop(step, data, shuffles):
+    """One `lax.scan` of `step` for each epoch, over the batches that `fnn.fit` takes."""
+    count, size = data[0].shape[:2]
+    rows = jax.device_put([array.reshape(-1, *array.shape[2:]) for array in data])
+    stacked = jax.device_put(data)
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def in_order(state, batches):
+        return jax.lax.scan(step, state, batches)
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def shuffled(state, rows, order):
+        return jax.lax.scan(step, state, tuple(array[order] for array in rows))
+
+    def train(state):
+        if not shuffles:
+            return in_order(state, stacked)[0], count
+        from fnn.data.rows import permutation
+
+        for epoch in range(shuffles):
+            order = permutation(count * size, [0, epoch]).reshape(count, size)
+            state, _ = shuffled(state, rows, order)
+        return state, count * shuffles
+
+    return train
 
 
 class Looped:
     """A contestant made of `step(state, batch)` and `forward(state, x)`."""
 
-    def __init__(self, step, forward, data):
-        self.epoch, self.steps = python_loop(step, data), len(data[0])
+    def __init__(self, step, forward, workload, variant, data):
+        scanned = variant == "scan"
+        self.loop = scan_loop(step, data, workload.shuffles) if scanned else python_loop(step, data)
         self.forward, self.x = jax.jit(forward), jax.device_put(data[0][0, :1])
 
     def train(self):
-        self.state = jax.block_until_ready(self.epoch(self.state))
-        return self.steps
+        self.state, steps = jax.block_until_ready(self.loop(self.state))
+        return steps
 
     def infer(self):
         self.forward(self.state, self.x).block_until_ready()
