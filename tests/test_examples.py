@@ -56,7 +56,7 @@ def test_vae(tmp_path):
 
 
 def test_gan(tmp_path):
-    distance = numbers(run("gan", "--steps", 4000, cwd=tmp_path))[0]
+    distance = numbers(run("gan", "--steps", 3000, cwd=tmp_path))[0]
     assert distance < 0.3  # the mean of all digits gets 0.39
     assert (tmp_path / "gan-samples.png").exists()
 

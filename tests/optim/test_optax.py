@@ -39,11 +39,17 @@ OTHERS = {
     "named_chain": lambda: optax.named_chain(("clip", optax.clip(1.0)), ("sgd", SGD)),
     "inject_hyperparams": lambda: optax.inject_hyperparams(optax.adam)(0.1),
     "scale_by_muon": lambda: optax.masked(
-        contrib.scale_by_muon(weight_dimension_numbers=contrib.MuonDimensionNumbers()), HALVES
+        contrib.scale_by_muon(
+            weight_dimension_numbers=lambda params: jax.tree.map(
+                lambda _: contrib.MuonDimensionNumbers(), params
+            )
+        ),
+        HALVES,
     ),
     "measure_with_ema": lambda: optax.monitor(
         {"norm": optax.measure_with_ema(optax.tree.norm, 0.9)}
     ),
+    "MultiSteps_with_value": lambda: optax.MultiSteps(optax.polyak_sgd(0.1), 2),
     "opaque_sam": lambda: contrib.sam(SGD, ASCENT, opaque_mode=True),
 }
 NEED_ITERATE = {"lookahead", "dpsgd", "differentially_private_aggregate"}
@@ -81,7 +87,9 @@ def by_hand(name, optimizer):
             extra = {"grad_fn": lambda params, _: jax.grad(loss)(params)}
         elif name in ("sophia", "hutchinson"):
             extra = {"obj_fn": loss}
-        update = optax.with_extra_args_support(optimizer).update
+        update = (
+            optimizer if "MultiSteps" in name else optax.with_extra_args_support(optimizer)
+        ).update
         updates, slots = update(grads, slots, params, **extra)
         return optax.apply_updates(params, updates), slots
 
@@ -92,7 +100,15 @@ def by_hand(name, optimizer):
     return carry[0]
 
 
-QUICK = {"sam", "opaque_sam", "chain", "sophia", "MultiSteps", *NEED_ITERATE}
+QUICK = {
+    "sam",
+    "opaque_sam",
+    "chain",
+    "sophia",
+    "MultiSteps_with_value",
+    "measure_with_ema",
+    *NEED_ITERATE,
+}
 
 
 @pytest.mark.parametrize(

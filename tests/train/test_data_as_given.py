@@ -220,3 +220,93 @@ def test_a_class_that_cannot_be_rebuilt_is_warned_of_and_a_huge_value_refused():
         assert values.loads(values.dumps(Place(1, 2), "it")) == (1, 2)
     with pytest.raises(ValueError, match="cannot save it: it takes more than 32 MiB"):
         values.dumps(bytes(2**25), "it")
+
+
+class Numbered:
+    """Its iterator's state tells it which pass it is in. Each batch is that number."""
+
+    passes = 0
+
+    def __len__(self):
+        return 2
+
+    def __iter__(self):
+        self.passes += 1
+        return NumberedPass(self)
+
+
+class NumberedPass:
+    def __init__(self, loader):
+        self.loader, self.done = loader, 0
+
+    def __next__(self):
+        if self.done == 2:
+            raise StopIteration
+        self.done += 1
+        return np.array([self.loader.passes])
+
+    def get_state(self):
+        return self.loader.passes, self.done
+
+    def set_state(self, state):
+        self.loader.passes, self.done = state
+
+
+@pytest.mark.parametrize("stop", [1, 2, 3, 4])
+def test_an_iterators_state_carries_over_the_end_of_a_pass(stop, tmp_path):
+    iterate(digits, 0, Numbered(), max_steps=stop, checkpoints=tmp_path)
+    assert iterate(digits, 0, Numbered(), max_steps=6, checkpoints=tmp_path)[0] == 112233
+    state, _ = iterate(digits, 0, loader := Numbered(), max_steps=stop)
+    assert iterate(digits, state, loader, max_steps=6 - stop)[0] == 112233
+
+
+def test_a_loader_that_goes_back_to_its_first_order_is_named(tmp_path):
+    class Turning:
+        def __init__(self, turn):
+            self.start, self.turn = 0, turn
+
+        def __iter__(self):
+            self.start += self.turn
+            return iter(np.roll([[1], [2], [3]], self.start, 0))
+
+    for epochs in 1, 2:
+        state, _ = iterate(digits, 0, Turning(0), epochs=epochs, checkpoints=tmp_path / "fixed")
+    assert state == 123123
+    iterate(digits, 0, Turning(1), checkpoints=tmp_path / "turning")
+    with pytest.warns(UserWarning, match="new order in each pass"):
+        iterate(digits, 0, Turning(1), epochs=2, checkpoints=tmp_path / "turning")
+
+
+def test_a_list_with_other_batches_is_named(tmp_path):
+    iterate(digits, 0, [np.array([1])], checkpoints=tmp_path)
+    with pytest.warns(UserWarning, match="first batch has changed"):
+        iterate(digits, 0, [np.array([2])], epochs=2, checkpoints=tmp_path)
+
+
+def test_an_endless_iterator_with_a_length_and_repeats_loses_no_batch():
+    class Endless:
+        values = iter([1, 2, 1, 4, 5, 6, 7])
+
+        def __len__(self):
+            return 2
+
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            return np.array([next(self.values)])
+
+    state, loader = 0, Endless()
+    for _ in range(3):
+        state, _ = iterate(digits, state, loader, max_steps=2)
+    assert state == 121456
+
+
+def test_a_step_that_counts_twice_skips_no_batch():
+    def twice(state, batch):
+        return {"step": state["step"] + 2, "seen": digits(state["seen"], batch)[0]}, {}
+
+    state = {"step": 0, "seen": 0}
+    for _ in range(2):
+        state, _ = iterate(twice, state, [*np.arange(1, 9)[:, None]], max_steps=2)
+    assert state["seen"] == 1234

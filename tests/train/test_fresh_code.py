@@ -153,3 +153,27 @@ def test_without_jit_the_step_itself_runs(data):
         total, _ = iterate(lambda t, x: (t + float(x.sum()) + 0 * next(calls), {}), 0.0, data)
     assert total == 8
     assert next(calls) >= 2
+
+
+@pytest.mark.parametrize("dtype", ["float64", "int64", "float32"])
+def test_a_numpy_array_that_is_written_to_is_read_again(dtype):
+    scales = np.ones(1, dtype)
+
+    def step(total, batch):
+        return total + (batch * scales).sum(), {}
+
+    def double(run):
+        scales[:] *= 2
+
+    assert iterate(step, 0.0, [ONES])[0] == 8
+    scales[:] = 10
+    assert iterate(step, 0.0, [ONES])[0] == 80
+    assert iterate(step, 0.0, [ONES], epochs=3, callbacks=[double])[0] == 80 + 160 + 320
+
+
+def test_an_unchanged_call_with_a_placement_compiles_nothing():
+    job = line(), climb, optax.sgd(1.0), [ONES]
+    fit(*job, placement=fnn.parallel.data_parallel())
+    with compilations() as compiled:
+        fit(*job, placement=fnn.parallel.data_parallel())
+    assert compiled == []

@@ -7,6 +7,8 @@ import subprocess
 import sys
 import time
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -233,3 +235,57 @@ def test_sigterm_to_a_job_and_its_workers_saves(workers, tmp_path):
             os.killpg(job.pid, signal.SIGKILL)
     assert number == signal.SIGTERM
     assert fnn.Checkpoints(tmp_path).restore() == fnn.Checkpoints(tmp_path).latest() == total >= 65
+
+
+def test_a_rate_that_a_restored_state_overrides_is_named():
+    def sgd(rate):
+        return optax.inject_hyperparams(optax.sgd)(rate)
+
+    state = jax.device_get(fit(line(), climb, sgd(1.0), [ONES])[0])
+    assert weight(fit(line(), climb, sgd(1.0), [ONES], state=state)[0]) == 2
+    with pytest.warns(UserWarning, match="learning_rate of 0.5, but the state holds 1.0"):
+        fit(line(), climb, sgd(0.5), [ONES], state=state)
+    state = state.replace(opt_state=fnn.optim.set_learning_rate(state.opt_state, 0.25))
+    assert weight(fit(line(), climb, sgd(0.5), [ONES], state=state)[0]) == 1.25
+
+
+def test_donation_spares_a_state_that_no_step_uses(tmp_path):
+    iterate(add, 0.0, [ONES], checkpoints=tmp_path)
+    mine = jnp.float32(5)
+    with pytest.raises(ValueError, match="length"):
+        iterate(add, mine, [ONES] * 2, checkpoints=tmp_path, donate=True)
+    with pytest.warns(UserWarning, match="not used"):
+        iterate(add, mine, [ONES], epochs=2, checkpoints=tmp_path, donate=True)
+    reset = [lambda run: setattr(run, "state", mine)]
+    assert iterate(add, 0.0, [ONES], epochs=3, callbacks=reset, donate=True)[0] == mine == 5
+
+
+def test_a_transposed_state_is_another_state(tmp_path):
+    matrix = np.arange(4.0).reshape(2, 2)
+    iterate(add, matrix, [ONES], checkpoints=tmp_path)
+    with pytest.warns(UserWarning, match="not used"):
+        iterate(add, matrix.T, [ONES], epochs=2, checkpoints=tmp_path)
+
+
+def test_a_callback_may_add_an_array_under_a_similar_name(tmp_path):
+    def note(run):
+        run.metrics["loss2"] = jnp.float32(2)
+
+    options = {"callbacks": [note, fnn.EarlyStopping("loss2", patience=2)], "epochs": 9}
+    with pytest.warns(UserWarning, match="Unless a callback adds it"):
+        history = iterate(add, 0.0, [ONES], checkpoints=tmp_path, **options)[1]
+    assert history["loss2"] == [2, 2, 2]
+
+
+def test_two_early_stoppings_of_one_metric_count_apart():
+    def falling(level, _):
+        return level - 1, {"loss": level}
+
+    patient = fnn.Every(3, fnn.EarlyStopping("loss", patience=50))
+    callbacks = [patient, fnn.EarlyStopping("loss", patience=2)]
+    assert iterate(falling, 0.0, [ONES] * 4, epochs=9, callbacks=callbacks)[0] == -36
+
+
+def test_an_infinity_that_becomes_nan_stops_the_run():
+    with pytest.raises(fnn.Diverged):
+        iterate(lambda best, _: (best * 0, {}), np.inf, [ONES])

@@ -1,9 +1,18 @@
-"""An update's extra arguments, for an inner optimizer that sees the parameters in another form."""
+"""Passing an update's extra arguments on to an inner optimizer."""
 
 from collections.abc import Callable
 from typing import Any
 
+import optax
+
 from fnn.core.paths import Tree
+
+
+def extended(optimizer: Any) -> Any:
+    """`optimizer`, taking extra arguments. Optax's own wrapper would drop those of `MultiSteps`."""
+    if isinstance(optimizer, optax.MultiSteps):
+        return optimizer
+    return optax.with_extra_args_support(optimizer)
 
 
 def translated(

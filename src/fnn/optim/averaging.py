@@ -10,6 +10,7 @@ import optax
 from fnn.core.dtypes import widened
 from fnn.core.errors import ArgumentError, check_real
 from fnn.core.paths import Tree, flatten, refill
+from fnn.optim.arguments import extended
 from fnn.optim.search import find
 
 
@@ -45,7 +46,7 @@ def ema(
     """
     if check_real("decay", decay, 0, 1) == 1:
         raise ArgumentError("decay must be below 1, or the average would never move")
-    inner = optax.with_extra_args_support(optimizer)
+    inner = extended(optimizer)
     first = 0 if num_updates is True else num_updates
 
     def init(params: Tree) -> EmaState:

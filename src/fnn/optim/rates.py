@@ -1,6 +1,7 @@
 """Learning rates: a schedule, and access to the rate inside an optimizer's state."""
 
 import fractions
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,8 @@ from fnn.core.paths import Tree, flatten
 from fnn.optim.search import find
 
 _END = 1e-4
+
+_chosen: weakref.WeakValueDictionary[int, jax.Array] = weakref.WeakValueDictionary()
 
 
 def polynomial_decay(
@@ -89,8 +92,15 @@ def set_learning_rate(opt_state: Tree, learning_rate: ArrayLike) -> Tree:
     if not jnp.issubdtype(dtype, jnp.floating):  # the rate began as an integer, such as 1
         dtype = jnp.result_type(dtype, learning_rate)
     rate = jnp.asarray(learning_rate, dtype)
+    if not isinstance(rate, jax.core.Tracer):
+        _chosen[id(rate)] = rate
     changed = holder._replace(hyperparams={**holder.hyperparams, "learning_rate": rate})
     return jax.tree.map(lambda n: changed if n is holder else n, opt_state, is_leaf=_holds_rate)
+
+
+def was_set(value: Any) -> bool:
+    """Whether this very array is a rate that `set_learning_rate` put into a state."""
+    return id(value) in _chosen
 
 
 def hyperparameters(state: Tree) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from fnn.core.paths import Selector, Tree, choose, flatten, refill, select
-from fnn.optim.arguments import translated
+from fnn.optim.arguments import extended, translated
 
 
 def mask(selector: Selector) -> Callable[[Tree], Tree]:
@@ -29,7 +29,7 @@ def freeze(
 
     >>> optimizer = fnn.optim.freeze(optax.adamw(1e-3), ["conv1", "conv2"])
     """
-    inner = optax.with_extra_args_support(optimizer)
+    inner = extended(optimizer)
 
     def trained(tree: Tree) -> Tree:
         return refill(tree, dict.fromkeys(choose(flatten(tree), selector)))

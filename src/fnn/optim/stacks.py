@@ -10,7 +10,7 @@ import optax
 from fnn.core.declarations import Param, stacked_axes
 from fnn.core.module import Module, declared
 from fnn.core.paths import Tree, flatten, refill
-from fnn.optim.arguments import translated
+from fnn.optim.arguments import extended, translated
 from fnn.optim.search import find
 
 # The states of optimizers that go by shapes or norms. LAMB's and LARS's cannot be told from others.
@@ -39,7 +39,7 @@ def per_copy(
     >>> tower = fnn.nn.Repeat(fnn.nn.Linear(4, 4), 12)
     >>> optimizer = fnn.optim.per_copy(tower, optax.contrib.muon(0.02))
     """
-    inner, depths = optax.with_extra_args_support(optimizer), _depths(model)
+    inner, depths = extended(optimizer), _depths(model)
 
     def apart(tree: Tree) -> Tree:
         return refill(tree, {p: _unstack(x, depths.get(p, 0)) for p, x in flatten(tree).items()})

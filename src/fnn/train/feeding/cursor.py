@@ -15,6 +15,8 @@ class Cursor:
         ended: The pass is known to have no more batches.
         bookmark: What the loader's `get_state` gave here, as text.
         opening: A hash of the first of the `batch` batches.
+        first: A hash of the first batch of the run.
+        closing: The bookmark at the end of the pass before.
         unsure: An earlier call got here, and the loader has yet to show whether it starts over.
     """
 
@@ -24,10 +26,12 @@ class Cursor:
     ended: bool = False
     bookmark: str | None = None
     opening: str | None = None
+    first: str | None = None
+    closing: str | None = None
     unsure: bool = False
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 
     def next_pass(self) -> "Cursor":
-        return Cursor(self.epoch + 1)
+        return Cursor(self.epoch + 1, first=self.first, closing=self.bookmark)

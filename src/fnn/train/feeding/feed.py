@@ -62,14 +62,14 @@ class Feed:
         self._blocks: Blocks | None = None
         self._settings: object = None
         self._load_blocks()
-        self._pace = 1
+        self._pace, self._resumed = 1, False
         self.start(Cursor())
 
     def start(self, cursor: Cursor, *, restoring: bool = False) -> None:
         """Go to `cursor`, which is from a checkpoint if `restoring`. Nothing is read as yet."""
         if restoring and cursor.bookmark is not None and loaders.has_state(self._data):
             loaders.restore(self._data, cursor.bookmark)
-        self._cursor = cursor
+        self._cursor, self._resumed = cursor, self._resumed or restoring
         self._pass: loaders.Pass | None = None
         self._opened: Stream | None = None
 
@@ -144,11 +144,16 @@ class Feed:
             return (self._blocks.batch(None, n) for n in (0, len(self._blocks.data) - 1))
         return map(as_arrays, self._data if type(self._data) in (list, tuple) else ())
 
-    def is_drained(self) -> bool:
-        """Whether the promised batches are done, and no more come. A loader so ends its epoch."""
+    def is_drained(self, last: bool) -> bool:
+        """Whether the promised batches are done, and no more come. A loader so ends its epoch.
+
+        After the `last` step of a run, a look at a stream would cost the next call a batch.
+        """
         done = self._cursor.batch
         if self._blocks:
             return done >= len(self._blocks.data)
+        if last and loaders.is_stream(self._data):
+            return False
         if not done or loaders.length(self._data) not in (done, done + self._cursor.carried):
             return False
         return not self._stream().peek()
@@ -183,7 +188,10 @@ class Feed:
             elif self._blocks:
                 items = self._blocks.start(self._cursor)
             else:
-                items = self._pass = loaders.Pass(self._data, self._cursor, self._marking)
+                items = self._pass = loaders.Pass(
+                    self._data, self._cursor, self._marking, self._resumed
+                )
+                self._resumed = False
             guard = contextlib.nullcontext if self._blocks else self.guard
             self._opened = Stream(items, self._name, self.engine.placement, guard)
         return self._opened

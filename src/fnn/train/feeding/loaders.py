@@ -40,7 +40,12 @@ def length(data: Any) -> int | None:
 
 def is_stream(data: object) -> bool:
     """Whether `data` is a generator or the like, which can only go on from where it stands."""
-    return isinstance(data, Iterator) and type(data).__module__ in ("builtins", "itertools")
+    if not isinstance(data, Iterator):
+        return False
+    # An `__iter__` that names no attribute and no function can only return the object.
+    if (code := getattr(type(data).__iter__, "__code__", None)) is not None:
+        return not code.co_names
+    return type(data).__module__ in ("builtins", "itertools")
 
 
 def has_state(holder: object) -> bool:
@@ -61,10 +66,12 @@ class Pass:
     """The rest of a pass from `cursor`: each batch, and the place after it.
 
     A state may be the loader's own or, as in Grain, that of its iterator. The caller restores the
-    former. With `marking`, each place has a bookmark.
+    former. With `marking`, each place has a bookmark. `resumed` says that `cursor` is from a
+    checkpoint.
     """
 
-    def __init__(self, data: Any, cursor: Cursor, marking: bool) -> None:
+    def __init__(self, data: Any, cursor: Cursor, marking: bool, resumed: bool) -> None:
+        self._resumed = resumed
         self._data, self._cursor, self._marking = data, cursor, marking
         self._opened: Iterator[Any] | None = None
         self._items: Iterator[Any] | None = None
@@ -77,10 +84,13 @@ class Pass:
             self._items = self._open()
         item, cursor = next(self._items), self._cursor
         holder = self._data if has_state(self._data) else self._opened
+        opening = cursor.opening if cursor.batch else _hash(item)
         self._cursor = cursor.replace(
             batch=cursor.batch + 1,
             bookmark=bookmark(holder) if self._marking else None,
-            opening=cursor.opening if cursor.batch else _hash(item),
+            opening=opening,
+            first=cursor.first or opening,
+            closing=None,
             unsure=False,
         )
         return item, self._cursor
@@ -94,11 +104,17 @@ class Pass:
 
     def _open(self) -> Iterator[Any]:
         data, cursor = self._data, self._cursor
-        self._opened = iterate_at(data, cursor.epoch) if isinstance(data, Batches) else iter(data)
-        # itertools would call `iter` on it again, at which some loaders start over.
-        items = map(next, itertools.repeat(self._opened))
+        if self._resumed and cursor.closing is not None and not has_state(data):
+            items = self._iterate()  # its state may tell the loader which pass comes next
+            restore(self._opened, cursor.closing)
+            next(items, None)
+        items = self._iterate()
         if cursor.unsure:
             return self._go_on(items)
+        if self._resumed and cursor.first and isinstance(data, Sequence) and not has_state(data):
+            _warn_if_other(data, cursor)
+        elif self._resumed and cursor.first and not cursor.batch:
+            return self._after_whole_passes(items)
         if cursor.bookmark is not None:
             if not has_state(data):
                 restore(self._opened, cursor.bookmark)
@@ -113,6 +129,28 @@ class Pass:
                 stacklevel=1,
             )
         return itertools.islice(items, cursor.batch - 1, None)
+
+    def _iterate(self) -> Iterator[Any]:
+        data, epoch = self._data, self._cursor.epoch
+        self._opened = iterate_at(data, epoch) if isinstance(data, Batches) else iter(data)
+        # itertools would call `iter` on it again, at which some loaders start over.
+        return map(next, itertools.repeat(self._opened))
+
+    def _after_whole_passes(self, items: Iterator[Any]) -> Iterator[Any]:
+        """A loader that begins as the run did has either one order, or gone back to its first."""
+        data = self._data
+        if isinstance(data, Batches | Iterator) or has_state(data) or has_state(self._opened):
+            return items
+        first = [*itertools.islice(items, 1)]
+        if _hash(first) == self._cursor.first:
+            items = self._iterate()
+            if _hash(first := [*itertools.islice(items, 1)]) != self._cursor.first:
+                warnings.warn(
+                    "this data has a new order in each pass, and has gone back to those of the "
+                    "run's first passes. Give it get_state and set_state to resume exactly.",
+                    stacklevel=1,
+                )
+        return itertools.chain(first, items)
 
     def _go_on(self, items: Iterator[Any]) -> Iterator[Any]:
         """Go on from an earlier call. Its first batch shows whether the loader has started over."""
@@ -131,8 +169,15 @@ class Pass:
                 "do not see each example once; give it get_state and set_state.",
                 stacklevel=1,
             )
-        self._cursor = Cursor(cursor.epoch, carried=cursor.carried + cursor.batch)
+        self._cursor = Cursor(
+            cursor.epoch, carried=cursor.carried + cursor.batch, first=cursor.first
+        )
         return itertools.chain([first], items)
+
+
+def _warn_if_other(data: Sequence[Any], cursor: Cursor) -> None:
+    if cursor.opening in (None, cursor.first) and _hash(data[0]) != cursor.first:
+        warnings.warn("the run goes on with data whose first batch has changed", stacklevel=1)
 
 
 def _hash(batch: Any) -> str:
@@ -140,5 +185,7 @@ def _hash(batch: Any) -> str:
     for leaf in jax.tree.leaves(batch):
         if leaf is not _END:
             own = leaf.addressable_data(0) if is_global(leaf) else leaf
-            digest.update(np.asarray(unwrap_key(own)).tobytes())
+            digest.update(
+                np.asarray(unwrap_key(own) if isinstance(own, jax.Array) else own).tobytes()
+            )
     return digest.hexdigest()

@@ -42,6 +42,14 @@ def copy(state: Tree) -> Tree:
     return programs.run(_copies, state)
 
 
+def apart_from(state: Tree, own: Tree) -> Tree:
+    """`state`, with a copy of each array that is not among the loop's `own`."""
+    known = {*map(id, jax.tree.leaves(own))}
+    return jax.tree.map(
+        lambda x: jnp.copy(x) if isinstance(x, jax.Array) and id(x) not in known else x, state
+    )
+
+
 def release(state: Tree) -> None:
     """Free its memory now, whoever still refers to it."""
     for leaf in jax.tree.leaves(state):

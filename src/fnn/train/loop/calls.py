@@ -1,6 +1,5 @@
 """Calling callbacks, and knowing before the first step which metrics they can count on."""
 
-import difflib
 import operator
 import warnings
 from collections.abc import Iterator
@@ -10,7 +9,8 @@ import jax
 
 from fnn.core.errors import ArgumentError, nearest
 from fnn.core.paths import Tree, flatten
-from fnn.store import values
+from fnn.store import structure, values
+from fnn.train.feeding import ownership
 from fnn.train.feeding.feed import Feed
 from fnn.train.loop.plan import Job, Plan
 from fnn.train.loop.resumption.current import Current
@@ -72,7 +72,8 @@ class Caller:
 
         run.stopped, changed = map(any, zip(*current.group.each(attempt), strict=True))
         if changed:
-            current.adopt(run.state, position.replace(**changes))
+            state = ownership.apart_from(run.state, current.state) if current.donate else run.state
+            current.adopt(state, position.replace(**changes))
         else:
             current.move(**changes)
         self.update()
@@ -92,6 +93,8 @@ class Expectations:
     def rehearse(self, saved: bool) -> None:
         """Trace all that the run is known to need."""
         state = self._current.state
+        if saved:
+            structure.encode(state)
         for batch in self._feed.samples(self._plan.steps_left(self._current.position)):
             after = self._feed.engine.program((), state, batch).carry
             if saved:
@@ -114,11 +117,7 @@ class Expectations:
         if metric.startswith("val_") and not self._job.validation:
             hint = "This run has no validation."
         message = f"cannot {purpose} {metric!r}; there are {sorted(known)}. {hint}"
-        if (
-            self._begun
-            or difflib.get_close_matches(metric, known, cutoff=0.85)
-            or self._is_closed()
-        ):
+        if self._begun or self._is_closed() or any(metric in _slips(name) for name in known):
             raise ArgumentError(message)
         warnings.warn(f"{message} Unless a callback adds it, the run will fail.", stacklevel=1)
 
@@ -135,6 +134,15 @@ class Expectations:
         """Whether no function of the user's gets to write into the rows."""
         callbacks = self._plan.callbacks.values()
         return all(isinstance(c, Every) or hasattr(c, "before_steps") for c in callbacks)
+
+
+def _slips(name: str) -> Iterator[str]:
+    """`name` with a letter dropped, doubled or swapped. No callback would call a metric that."""
+    for i in range(1, len(name)):
+        if name[i - 1 : i + 1].isalpha():
+            yield name[:i] + name[i + 1 :]
+            yield name[: i + 1] + name[i:]
+            yield name[: i - 1] + name[i] + name[i - 1] + name[i + 1 :]
 
 
 def _is_same(new: Tree, old: Tree) -> bool:

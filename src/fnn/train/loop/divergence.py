@@ -128,4 +128,6 @@ def _census(state: Tree) -> dict[str, int]:
 def _count(state: Tree) -> _Counts:
     leaves = jax.tree.leaves_with_path(watched(state))
     names = tuple(f"state{jax.tree_util.keystr(keys)}" for keys, _ in leaves)
-    return _Counts(names, jnp.array([(~jnp.isfinite(x)).sum(dtype=jnp.uint32) for _, x in leaves]))
+    # NaN counts twice, so that an infinity that was meant cannot turn into one unseen.
+    marks = (jnp.uint32(~jnp.isfinite(x)) + jnp.isnan(x) for _, x in leaves)
+    return _Counts(names, jnp.array([mark.sum() for mark in marks]))

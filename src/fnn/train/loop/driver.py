@@ -118,7 +118,9 @@ class Loop:
             self._expected.rehearse(saved=saver is not None)
             if resumed:
                 self._progress.say(f"resuming at step {current.position.step}")
-            elif self._plan.ends_by_steps:
+            elif not self._earlier:
+                origins.warn_of_other_tuning(current)
+            if not resumed and self._plan.ends_by_steps:
                 continuation.warn_if_restarting(current.position, self._earlier, self._data)
             if saver and self._job.donate and not resumed:  # for a NaN to fall back on
                 saver.save(current.state, current.position)
@@ -156,7 +158,8 @@ class Loop:
         if every and current.position.step % every == 0:
             self._add_row()
         self._call_back()
-        if not current.position.cursor.ended and self._feed.is_drained():
+        last = self._plan.steps_left(current.position) <= 0
+        if not current.position.cursor.ended and self._feed.is_drained(last):
             self._end_pass()
         if current.position.cursor.ended:
             if not every:
@@ -176,7 +179,8 @@ class Loop:
             self._saver.save(state, position, tail[0] if tail and self._plan.row_every else None)
         self._rereader.finish(position.step)
         self._signals.check()
-        continuation.remember(state, position.replace(cursor=self._feed.paused(position.cursor)))
+        paused = position.replace(cursor=self._feed.paused(position.cursor))
+        continuation.remember(state, paused, self._data)
         return state, History([*position.history, *tail])
 
     def _end_pass(self) -> None:

@@ -92,6 +92,7 @@ def fit(
     (3.0, 20)
     """
     check_placement(placement)
+    programs.load_extensions()
     gradient = Gradient(model, objective, wrt, reduction, microbatches, gate, placement)
     plan = Plan(data, epochs, max_steps, validate_every, callbacks)
     if not isinstance(state, TrainState | None):

@@ -29,10 +29,17 @@ class Every:
     def before_steps(self, run: Run) -> None:
         """Passes the call on, if `callback` has such a method."""
         if hasattr(self.callback, "before_steps"):
-            self.callback.before_steps(run)
+            self._pass_on(self.callback.before_steps, run)
 
     def __call__(self, run: Run) -> None:
-        self.callback(run)
+        self._pass_on(self.callback, run)
+
+    def _pass_on(self, callback: Callback, run: Run) -> None:
+        outer, run.period = run.period, self.steps
+        try:
+            callback(run)
+        finally:
+            run.period = outer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +67,7 @@ class EarlyStopping:
     def before_steps(self, run: Run) -> None:
         """Checks the metric's name, and keeps a resumed run stopped if it had stopped."""
         run.require(self.metric, "stop on")
-        if self._key not in run.memory:
+        if self._key(run) not in run.memory:
             self._take(run, [row.get(self.metric) for row in run.history])
         self._decide(run)
 
@@ -74,14 +81,13 @@ class EarlyStopping:
             self._take(run, [row.get(self.metric) for row in run.history[memory["rows"] :]])
         self._decide(run)
 
-    @property
-    def _key(self) -> tuple[Any, ...]:
+    def _key(self, run: Run) -> tuple[Any, ...]:
         # Without the patience, so that a run can be resumed with more of it.
-        return "EarlyStopping", self.metric, self.mode, float(self.min_delta)
+        return "EarlyStopping", self.metric, self.mode, float(self.min_delta), run.period
 
     def _memory(self, run: Run) -> dict[str, Any]:
         fresh = {"best": math.inf, "waited": 0, "rows": 0, "totals": (0.0, 0.0)}
-        memory: dict[str, Any] = run.memory.setdefault(self._key, fresh)
+        memory: dict[str, Any] = run.memory.setdefault(self._key(run), fresh)
         return memory
 
     def _take(self, run: Run, values: list[float | None]) -> None:

@@ -18,6 +18,7 @@ class Run:
         memory: A dict that checkpoints keep, so that a callback goes on as it was after a resume.
             All callbacks share it, so each uses a key of its own. It may hold numbers, text, bytes,
             small arrays, and lists, tuples, sets and dicts of them.
+        period: The `steps` of the `Every` that is making this call, or None.
         stopped: Whether a callback has called `stop`.
     """
 
@@ -27,6 +28,7 @@ class Run:
         self.step = 0
         self.totals: dict[str, tuple[float, float]] = {}
         self.memory: dict[Any, Any] = {}
+        self.period: int | None = None
         self.stopped = False
         self._metrics: dict[str, float] = {}
         self._require = require

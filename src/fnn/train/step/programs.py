@@ -7,6 +7,7 @@ function reads. Here each call of `fit` traces anew, and finds the compilation b
 import collections
 import copy
 import functools
+import importlib
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -83,6 +84,11 @@ def run(fn: Callable[[Tree], Tree], tree: Tree) -> Tree:
     return _jitted(fn, signature(tree))(tree)
 
 
+def load_extensions() -> None:
+    """Importing these adds to the key of JAX's caches, so what ran before would compile again."""
+    importlib.import_module("jax.extend.core")
+
+
 def signature(tree: Tree) -> Hashable:
     leaves, structure = jax.tree.flatten(tree)
     return structure, *((x.shape, x.dtype, getattr(x, "weak_type", False)) for x in leaves)
@@ -107,10 +113,12 @@ def _jitted(fn: Callable[[Tree], Tree], _: Hashable) -> Callable[[Tree], Tree]:
 
 
 def _evaluating(jaxpr: Any, structure: Any) -> Callable[..., Any]:
-    # It is compiled on first use, by when the user may have written to an array that it holds.
+    # It is compiled on first use, by when the user may have written to an array that it holds. And
+    # while JAX's own narrowed copy of a float64 array lives, every later trace gets that copy.
     constants = [
         x if isinstance(x, jax.Array | jax.Ref) else copy.deepcopy(x) for x in jaxpr.consts
     ]
+    jaxpr = jaxpr.replace(consts=constants)
 
     def step(*arguments: Tree) -> Any:
         leaves = jax.core.eval_jaxpr(jaxpr.jaxpr, constants, *jax.tree.leaves(arguments))

@@ -15,7 +15,9 @@ from fnn.core.declarations import Buffer, Param
 from fnn.core.errors import ArgumentError
 from fnn.core.keys import check_key, fold
 from fnn.core.module import Module, declared
-from fnn.core.paths import Tree, check_leaves, flatten
+from fnn.core.paths import Tree, check_leaves, flatten, refill
+from fnn.optim.arguments import extended
+from fnn.optim.search import holds
 from fnn.optim.stacks import warn_of_stacks
 from fnn.parallel.placement import Placement, check_placement, group_of, put_whole
 from fnn.train.step import loss_scaling, programs
@@ -54,15 +56,15 @@ class TrainState:
         """
         if placement is not None:
 
-            def build(key: jax.Array, params: Params | None, buffers: Buffers | None) -> Any:
-                return cls.create(model, optimizer, key, params=params, buffers=buffers)
+            def build(given: Tree) -> Any:
+                state = cls.create(model, optimizer, given[0], params=given[1], buffers=given[2])
+                return jax.lax.with_sharding_constraint(state, placement.shardings(state))
 
             check_placement(placement)
-            shardings = placement.shardings(jax.eval_shape(build, check_key(key), params, buffers))
-            group_of(placement).check_same((key, buffers), "the key or the buffers")
+            group_of(placement).check_same((check_key(key), buffers), "the key or the buffers")
             key, buffers = put_whole(placement, (key, buffers))
             params = placement.put(params) if params else params
-            state: Self = jax.jit(build, out_shardings=shardings)(key, params, buffers)
+            state: Self = programs.run_once(build, (key, params, buffers))
             return state
         expected, name = declared(model, Param), type(model).__name__
         if not hasattr(optimizer, "update"):
@@ -91,7 +93,12 @@ class TrainState:
 
 
 def initial_slots(model: Module, optimizer: optax.GradientTransformation, params: Params) -> Tree:
-    return loss_scaling.attach(model, _strong(optimizer.init(params)))
+    slots = _strong(optimizer.init(params))
+    if holds(slots, optax.MonitorState):  # whose measurements appear only with the first update
+        update = functools.partial(extended(optimizer).update, value=0.0)
+        later = jax.eval_shape(update, params, slots, params)[1]
+        slots = refill(jax.tree.map(jnp.zeros_like, later), flatten(slots))
+    return loss_scaling.attach(model, slots)
 
 
 def _compiled(init: Callable[[Params], Tree], params: Params) -> Tree:

@@ -12,6 +12,7 @@ from fnn.core.context import Buffers, Params
 from fnn.core.errors import ArgumentError
 from fnn.core.module import Module
 from fnn.core.paths import Selector, Tree, flatten, refill
+from fnn.optim.arguments import extended
 from fnn.optim.averaging import is_ema
 from fnn.optim.search import find, holds, survives_nan
 from fnn.parallel.placement import Placement, hold
@@ -121,7 +122,7 @@ def _update(
     optimizer: optax.GradientTransformation, grads: Params, state: TrainState, extra: dict[str, Any]
 ) -> Any:
     """Offer `grad` and `extra`. SAM, for one, refuses what it has no use for, even in a chain."""
-    update = optax.with_extra_args_support(optimizer).update
+    update = extended(optimizer).update
     offered = {"grad": grads, **extra}
     while True:
         try:

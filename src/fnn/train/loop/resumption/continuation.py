@@ -6,7 +6,7 @@ state with no step, each call notes where it ended, for as long as the state tha
 
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -25,14 +25,16 @@ class Ending(NamedTuple):
     cursor: Cursor
     hyperparameters: dict[str, Any] | None
     structure: Any
+    source: Callable[[], Any]  # gives the data, while that lives
 
 
 _endings: dict[int, Ending] = {}
 
 
-def remember(state: Tree, position: Position) -> None:
+def remember(state: Tree, position: Position, data: object = None) -> None:
     known = position.origin.hyperparameters
-    ending = Ending(position.step, position.cursor, known, jax.tree.structure(state))
+    source = weakref.ref(data) if type(data).__weakrefoffset__ else lambda: None
+    ending = Ending(position.step, position.cursor, known, jax.tree.structure(state), source)
     for leaf in _anchors(state) if position.step else ():
         if id(leaf) not in _endings:
             weakref.finalize(leaf, _endings.pop, id(leaf))
@@ -51,7 +53,7 @@ def recall(state: Tree) -> Ending | None:
 def begin(state: Tree, earlier: Ending | None, data: Any, by_steps: bool) -> Position:
     """The start of a run from `state`. Unless it goes `by_steps`, that is the start of a pass."""
     own = _own_step(state)
-    step = int(own) if own is not None else earlier.step if earlier else 0
+    step = earlier.step if earlier else 0 if own is None else int(own)
     cursor = _cursor(step, earlier, data, by_steps) if step > 0 else Cursor()
     return Position(step, cursor, step, cursor.epoch, lead_in=cursor.batch > 0)
 
@@ -77,6 +79,8 @@ def _cursor(step: int, earlier: Ending | None, data: Any, by_steps: bool) -> Cur
         return counted
     if loaders.is_stream(data) or (last and (last.ended or not last.batch)):
         return Cursor(counted.epoch)
+    if earlier and earlier.source() is data and earlier.cursor.bookmark and not _keeps_place(data):
+        return earlier.cursor  # which has the state of the iterator
     if last and last.opening:
         return last.replace(unsure=True)
     return Cursor(counted.epoch) if _keeps_place(data) else counted

@@ -11,7 +11,7 @@ import xxhash
 
 from fnn.core.keys import unwrap_key
 from fnn.core.paths import Tree, describe, flatten, refill
-from fnn.optim.rates import hyperparameters
+from fnn.optim.rates import hyperparameters, was_set
 from fnn.train.feeding import ownership
 from fnn.train.loop.plan import Job
 from fnn.train.loop.resumption.continuation import Ending
@@ -34,10 +34,27 @@ def begin(current: Current, job: Job, earlier: Ending | None, *, saved: bool) ->
         _retune(current, earlier.hyperparameters, origin.hyperparameters or {})
 
 
+def warn_of_other_tuning(current: Current) -> None:
+    """For a state whose past is not known, so that its values may have been set on purpose."""
+    kept = hyperparameters(current.state)
+    for path, value in (current.position.origin.hyperparameters or {}).items():
+        if not was_set(kept[path]) and not np.allclose(kept[path], value, 1e-6, 0):
+            name = path.rpartition("/")[2]
+            warnings.warn(
+                f"the optimizer was made with a {name} of {np.float32(value)!s}, but the state "
+                f"holds {kept[path]!s}, which is used. Change it in state.opt_state, as "
+                "fnn.optim.set_learning_rate does.",
+                stacklevel=5,
+            )
+
+
 def resume(current: Current, loaded: Tree, position: Position, *, training: bool) -> None:
     """Go on from a checkpoint, with what `current` has that is new."""
     now = current.position.origin.hyperparameters or {}
-    current.adopt(*_reconcile(current.state, current.position, loaded, position))
+    given, start = current.state, current.position
+    current.adopt(*_reconcile(given, start, loaded, position))
+    if current.donate and start.origin.seed is None and _is_known(start.origin, position.origin):
+        ownership.release(given)
     if not training:
         return
     if (before := position.origin.hyperparameters) is None:
@@ -61,10 +78,12 @@ def _reconcile(
     if now.seed is not None:
         if then.seed not in (None, now.seed):
             _warn(f"seed={now.seed}", position, f"began with seed={then.seed}")
+        elif now.seed and then.seed is None and then.sketches and not _is_known(now, then):
+            _warn(f"seed={now.seed}", position, "began with a state that was passed")
         return loaded, position
     if then.sketches is None and start.step == position.first_step != position.step:
         return loaded, position
-    if any(not _differences(sketch, known).size for known in then.sketches or ()):
+    if _is_known(now, then):
         return loaded, position
     if not _are_identical(given, loaded):
         if start.step != position.step:
@@ -73,6 +92,12 @@ def _reconcile(
         loaded = given  # the run's own state, which the user has changed
     sketches = None if then.sketches is None else [*then.sketches, sketch]
     return loaded, position.replace(origin=dataclasses.replace(then, sketches=sketches))
+
+
+def _is_known(now: Origin, then: Origin) -> bool:
+    """Whether an earlier call of the run was given the same state."""
+    [sketch] = now.sketches or []
+    return any(not _differences(sketch, known).size for known in then.sketches or ())
 
 
 def _retune(current: Current, before: dict[str, Any], now: dict[str, Any]) -> None:
@@ -116,24 +141,26 @@ def _how_it_differs(given: Tree, sketch: list[float], then: Origin) -> str:
 
 
 def _sketch(state: Tree) -> list[float]:
-    """Two sums for each array."""
+    """Three sums for each array. The last one tells an array from its transpose."""
     return [float(x) for x in np.asarray(programs.run(_sums, state)).ravel()]
 
 
 def _sums(state: Tree) -> jax.Array:
-    def both(leaf: jax.Array) -> list[jax.Array]:
+    def sums(leaf: jax.Array) -> list[jax.Array]:
         values = jnp.nan_to_num(jnp.real(unwrap_key(leaf)).astype(jnp.float32), False, 0, 1, -1)
-        return [values.sum(), jnp.abs(values).sum()]
+        places = jnp.indices(values.shape, jnp.float32, sparse=True)
+        waves = jnp.cos(sum(place * (2 + axis) ** 0.5 for axis, place in enumerate(places)))
+        return [values.sum(), jnp.abs(values).sum(), (values * waves).sum()]
 
-    return jnp.nan_to_num(jnp.array([*map(both, jax.tree.leaves(state))]))
+    return jnp.nan_to_num(jnp.array([*map(sums, jax.tree.leaves(state))]))
 
 
 def _differences(one: list[float], other: list[float]) -> Any:
     """The numbers of the arrays that differ."""
     if len(one) != len(other):
-        return np.arange(len(one) // 2)
-    a, b = np.reshape(one, (-1, 2)), np.reshape(other, (-1, 2))
-    return np.flatnonzero((np.abs(a - b) > _TOLERANCE * a[:, 1:]).any(1))
+        return np.arange(len(one) // 3)
+    a, b = np.reshape(one, (-1, 3)), np.reshape(other, (-1, 3))
+    return np.flatnonzero((np.abs(a - b) > _TOLERANCE * a[:, 1:2]).any(1))
 
 
 def _are_identical(one: Tree, other: Tree) -> bool:

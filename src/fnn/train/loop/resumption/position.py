@@ -5,6 +5,8 @@ import dataclasses
 import json
 from typing import Any, Self
 
+import numpy as np
+
 from fnn.core.errors import FileError
 from fnn.store import values
 from fnn.train.feeding.cursor import Cursor
@@ -89,8 +91,13 @@ class Position:
 def to_json(position: Position, cursors: list[dict[str, Any]]) -> dict[str, Any]:
     """`cursors` has the place of each process."""
     own = {name: value for name, value in vars(position).items() if name != "cursor"}
-    plain = {"history": [*position.history], "origin": vars(position.origin)}
+    plain = {"history": [*map(_plain_row, position.history)], "origin": vars(position.origin)}
     return {"version": VERSION, **own, **plain, "cursors": cursors}
+
+
+def _plain_row(row: dict[str, Any]) -> dict[str, Any]:
+    """A callback may have written arrays into it."""
+    return {name: np.asarray(x).tolist() if hasattr(x, "dtype") else x for name, x in row.items()}
 
 
 def from_json(record: dict[str, Any], cursor: dict[str, Any]) -> Position:

@@ -45,10 +45,10 @@ class Saver:
         """Claim the folder, and move `current` to its latest checkpoint if it has one."""
         current.group.first(functools.partial(folder.claim, self.checkpoints))
         folder.check_shared(self.checkpoints, current.group)
-        if (latest := self.checkpoints.latest()) is None:
+        if self.checkpoints.latest() is None:
             return False
         like = programs.shapes(current.state)
-        if current.donate and latest != current.position.step:
+        if current.donate and current.position.origin.seed is not None:  # a fresh one
             ownership.release(current.state)
         state, position = self._load(like, current.position)
         origins.resume(current, state, position, training=has_work(position))
