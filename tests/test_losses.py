@@ -1,8 +1,10 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
+import fnn
 from fnn import losses, metrics
 from tests.support import arrays, assert_close, cases, normal
 
@@ -141,3 +143,75 @@ def test_only_the_named_label_is_ignored(measure, class_weights):
     got = jax.jit(weighted)(labels)
     assert got.weights.tolist() == [0, 1, 1, 1, 1, 1]
     assert np.isnan(got.values).tolist() == [False, True, True, False, False, False]
+
+
+def softmax(x):
+    return np.exp(x) / np.exp(x).sum(-1, keepdims=True)
+
+
+SCORES, SHARES = normal(3, 4), softmax(normal(3, 4, seed=1))
+# A loss, its two arguments, and a value that spoils a row of the second.
+SPOILABLE = [
+    *((loss, SCORES, SHARES, np.nan) for loss in (losses.squared_error, losses.absolute_error)),
+    (losses.huber, SCORES, SHARES, np.inf),
+    (losses.binary_cross_entropy, SCORES, SHARES, np.nan),
+    (losses.binary_cross_entropy, SCORES, SHARES, -1),
+    (losses.kl_divergence, SCORES, SHARES, np.nan),
+    (losses.cross_entropy, SCORES, SHARES, np.nan),
+    (losses.cross_entropy, SCORES, np.arange(3), -100),
+    (losses.cross_entropy_from_probabilities, softmax(SCORES), np.arange(3), 7),
+]
+
+
+def test_every_loss_is_spoilt_below():
+    assert {row[0].__name__ for row in SPOILABLE} == {*losses.__all__} - {"weighted_cross_entropy"}
+
+
+@pytest.mark.parametrize(("loss", "predictions", "targets", "junk"), SPOILABLE)
+def test_a_masked_row_adds_nothing_to_the_gradient_and_a_counted_one_spoils_it(
+    loss, predictions, targets, junk
+):
+    @jax.jit
+    def gradients(predictions, targets, counted):
+        def whole(predictions):
+            return jnp.where(counted, loss(predictions, targets).T, 0).sum()
+
+        def by_rows(predictions):
+            return jnp.where(counted, jax.vmap(loss)(predictions, targets).T, 0).sum()
+
+        return [jax.grad(total)(predictions) for total in (whole, by_rows)]
+
+    counted = np.array([True, False, True])
+    want = gradients(predictions, targets, counted)
+    bad_predictions, bad_targets = predictions.copy(), targets.copy()
+    bad_predictions[1], bad_targets[1] = np.nan, junk
+    for pair in (predictions, bad_targets), (bad_predictions, targets):
+        assert_close(gradients(*pair, counted), want)
+        for grad in gradients(*pair, np.ones(3, bool)):
+            assert np.isnan(grad).any(1).tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize("size", [1, 2, 5])
+def test_a_class_of_weight_zero_keeps_its_smoothing_term(size):
+    logits, labels, weights = normal(5, 4), np.array([0, 0, 1, 2, -1]), np.array([0, 2, 5, 0.5])
+    logits[4] = np.nan
+    log_p = np.log(softmax(np.float64(logits[:4])))
+    picked = weights[labels[:4]] * log_p[range(4), labels[:4]]
+    want = -(0.8 * picked.sum() + 0.2 * (log_p * weights).mean(1).sum()) / 7
+
+    def objective(model, batch):
+        options = {"class_weights": weights, "ignore": -1, "label_smoothing": 0.2}
+        return {
+            "loss": losses.weighted_cross_entropy(
+                batch[0] + model(0 * SCORES[0]), batch[1], **options
+            )
+        }
+
+    model, data = fnn.nn.Linear(4, 4), fnn.data.Batches((logits, labels), size)
+    state = fnn.TrainState.create(model, optax.sgd(1), jax.random.key(0))
+    assert fnn.evaluate(model, objective, state, data)["loss"] == pytest.approx(want, rel=1e-5)
+    p = np.exp(log_p)
+    slopes = 0.8 * weights[labels[:4], None] * (p - np.eye(4)[labels[:4]])
+    slopes += 0.2 * (p * weights.sum() - weights) / 4
+    grads = fnn.compute_gradients(model, objective, state, (logits, labels), microbatches=size)[0]
+    assert_close(grads["bias"], slopes.sum(0) / 7)

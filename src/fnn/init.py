@@ -17,7 +17,9 @@ import numpy as np
 from jax.nn import initializers
 from jax.typing import DTypeLike
 
-from fnn.core.errors import ArgumentError, ShapeError, check_choice, check_real
+from fnn.checks.arguments import check_choice, check_real
+from fnn.core.dtypes import narrowed
+from fnn.core.errors import ArgumentError, ShapeError
 
 __all__ = ["Constant", "Kaiming", "Normal", "Orthogonal", "TruncatedNormal", "Uniform", "Xavier"]
 
@@ -112,7 +114,7 @@ class Constant:
         if jnp.issubdtype(dtype, jnp.inexact):
             value = jnp.full((), self.value, jnp.promote_types(dtype, jnp.float32)).astype(dtype)
         elif float(self.value).is_integer():
-            value = jnp.full((), int(self.value), dtype)
+            value = narrowed(int(self.value), dtype, f"the array of {self}")
         else:
             raise ArgumentError(f"{self} does not fit {jnp.dtype(dtype)}")
         if isinstance(value, jax.core.Tracer):

@@ -1,25 +1,22 @@
 """Losses. Each returns one value per label or element, in at least float32, and averages nothing.
 
-A label out of range raises. Under `jax.jit`, where nothing can raise, its loss is NaN.
+A label out of range raises. Under `jax.jit`, where nothing can raise, its loss is NaN. A loss
+that is masked out, as by a weight of zero, adds nothing to the gradient, even if it is NaN.
 """
+
+import functools
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
+from fnn.checks.arguments import check_real
+from fnn.checks.containment import contained
+from fnn.checks.labels import pair, pick, read_labels, weigh_labels
+from fnn.checks.values import in_range, is_distribution, nan_unless, require
 from fnn.core.dtypes import widened
-from fnn.core.errors import ShapeError, check_real
-from fnn.core.labels import (
-    in_range,
-    is_distribution,
-    nan_unless,
-    pair,
-    pick,
-    read_labels,
-    require,
-    weigh_labels,
-)
+from fnn.core.errors import ShapeError
 from fnn.core.weighted import Weighted
 
 __all__ = [
@@ -40,8 +37,7 @@ def squared_error(predictions: ArrayLike, targets: ArrayLike) -> jax.Array:
     >>> fnn.losses.squared_error(jnp.array([[1.0], [5.0]]), jnp.array([1.0, 2.0]))
     Array([0., 9.], dtype=float32)
     """
-    predictions, targets = pair(widened(predictions), targets)
-    return jnp.square(predictions - targets)
+    return contained(jnp.square, _errors(predictions, targets))
 
 
 def absolute_error(predictions: ArrayLike, targets: ArrayLike) -> jax.Array:
@@ -50,8 +46,7 @@ def absolute_error(predictions: ArrayLike, targets: ArrayLike) -> jax.Array:
     >>> fnn.losses.absolute_error(jnp.array([1.0, -5.0]), jnp.zeros(2))
     Array([1., 5.], dtype=float32)
     """
-    predictions, targets = pair(widened(predictions), targets)
-    return (predictions - targets) * jnp.sign(predictions - targets)
+    return contained(lambda errors: errors * jnp.sign(errors), _errors(predictions, targets))
 
 
 def huber(predictions: ArrayLike, targets: ArrayLike, *, delta: float = 1.0) -> jax.Array:
@@ -60,8 +55,8 @@ def huber(predictions: ArrayLike, targets: ArrayLike, *, delta: float = 1.0) -> 
     >>> fnn.losses.huber(jnp.array([1.0, -5.0]), jnp.zeros(2))
     Array([0.5, 4.5], dtype=float32)
     """
-    predictions, targets = pair(widened(predictions), widened(targets))
-    return jnp.asarray(optax.huber_loss(predictions, targets, delta=check_real("delta", delta, 0)))
+    loss = functools.partial(optax.huber_loss, delta=check_real("delta", delta, 0))
+    return contained(loss, _errors(predictions, targets))
 
 
 def binary_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> jax.Array:
@@ -70,11 +65,13 @@ def binary_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> jax.Array:
     >>> fnn.losses.binary_cross_entropy(jnp.zeros((1, 1)), jnp.array([1]))
     Array([0.6931472], dtype=float32)
     """
-    logits, labels = pair(widened(logits), widened(labels))
-    valid = require(
-        ~((labels < 0) | (labels > 1)), labels, "label {:g} is outside the range 0 to 1"
-    )
-    return nan_unless(valid, optax.sigmoid_binary_cross_entropy(logits, labels))
+
+    def loss(logits: jax.Array, labels: jax.Array) -> jax.Array:
+        outside = (labels < 0) | (labels > 1)
+        valid = require(~outside, labels, "label {:g} is outside the range 0 to 1")
+        return nan_unless(valid, optax.sigmoid_binary_cross_entropy(logits, labels))
+
+    return contained(loss, *pair(widened(logits), widened(labels)))
 
 
 def kl_divergence(logits: ArrayLike, probabilities: ArrayLike) -> jax.Array:
@@ -88,8 +85,12 @@ def kl_divergence(logits: ArrayLike, probabilities: ArrayLike) -> jax.Array:
         raise ShapeError(
             f"logits {logits.shape} and probabilities {probabilities.shape} must match"
         )
-    entropy = -(probabilities * jnp.log(jnp.where(probabilities > 0, probabilities, 1))).sum(-1)
-    return cross_entropy(logits, probabilities) - entropy
+
+    def loss(logits: jax.Array, p: jax.Array) -> jax.Array:
+        entropy = -(p * jnp.log(jnp.where(p > 0, p, 1))).sum(-1)
+        return _cross_entropy(logits, p, 0) - entropy
+
+    return contained(loss, logits, read_labels(logits, probabilities))
 
 
 def cross_entropy(
@@ -103,16 +104,20 @@ def cross_entropy(
     >>> fnn.losses.cross_entropy(jnp.zeros((1, 2)), jnp.array([1]))
     Array([0.6931472], dtype=float32)
     """
-    logits = widened(logits)
-    labels = read_labels(logits, labels)
+    logits, smoothing = widened(logits), check_real("label_smoothing", label_smoothing, 0, 1)
+    loss = functools.partial(_cross_entropy, smoothing=smoothing)
+    return contained(loss, logits, read_labels(logits, labels))
+
+
+def _cross_entropy(logits: jax.Array, labels: jax.Array, smoothing: float) -> jax.Array:
     log_probabilities = jax.nn.log_softmax(logits)
     if labels.shape == logits.shape:
         losses = -(labels * jnp.where(labels == 0, 0, log_probabilities)).sum(-1)
         valid = is_distribution(labels, "float labels")
     else:
         losses, valid = -pick(log_probabilities, labels), in_range(labels, logits.shape[-1])
-    if check_real("label_smoothing", label_smoothing, 0, 1):
-        losses = (1 - label_smoothing) * losses - label_smoothing * log_probabilities.mean(-1)
+    if smoothing:
+        losses = (1 - smoothing) * losses - smoothing * log_probabilities.mean(-1)
     return nan_unless(valid, losses)
 
 
@@ -133,14 +138,23 @@ def weighted_cross_entropy(
     Array([1., 1., 0.], dtype=float32)
     """
     logits = widened(logits)
-    labels, weights = weigh_labels(logits, labels, class_weights, ignore)
+    given, (labels, weights) = labels, weigh_labels(logits, labels, class_weights, ignore)
     if class_weights is None or not check_real("label_smoothing", label_smoothing, 0, 1):
         return Weighted(cross_entropy(logits, labels, label_smoothing=label_smoothing), weights)
     # As in PyTorch, each class's share of the smoothing counts by that class's weight.
-    spread = -(jax.nn.log_softmax(logits) * jnp.asarray(class_weights)).mean(-1)
-    spread /= jnp.where(weights == 0, 1, weights)
-    losses = (1 - label_smoothing) * cross_entropy(logits, labels) + label_smoothing * spread
-    return Weighted(losses, weights)
+    shares = jnp.broadcast_to(jnp.asarray(class_weights, logits.dtype), logits.shape)
+    spread = label_smoothing * contained(_spread, logits, shares)
+    losses = (1 - label_smoothing) * cross_entropy(logits, labels)
+    losses += spread / jnp.where(weights == 0, 1, weights)
+    # So a label of a class of weight zero has a loss, which the others carry if there are any.
+    counted = weigh_labels(logits, given, None, ignore)[1]
+    rest, total = jnp.where((weights == 0) & (counted != 0), spread, 0).sum(), weights.sum()
+    carried = jnp.where(total == 0, 0, rest / jnp.where(total == 0, 1, total))
+    return Weighted(losses + carried, weights, unweighted=jnp.where(total == 0, rest, 0))
+
+
+def _spread(logits: jax.Array, shares: jax.Array) -> jax.Array:
+    return -(jax.nn.log_softmax(logits) * shares).mean(-1)
 
 
 def cross_entropy_from_probabilities(probabilities: ArrayLike, labels: ArrayLike) -> jax.Array:
@@ -150,10 +164,18 @@ def cross_entropy_from_probabilities(probabilities: ArrayLike, labels: ArrayLike
     Array([0.6931472], dtype=float32)
     """
     probabilities = widened(probabilities)
-    labels = read_labels(probabilities, labels)
+    return contained(_from_probabilities, probabilities, read_labels(probabilities, labels))
+
+
+def _from_probabilities(probabilities: jax.Array, labels: jax.Array) -> jax.Array:
     valid = is_distribution(probabilities, "the scores")
     if labels.shape == probabilities.shape:
         losses = -(labels * jnp.log(jnp.where(labels == 0, 1, probabilities))).sum(-1)
         return nan_unless(valid & is_distribution(labels, "float labels"), losses)
     valid &= in_range(labels, probabilities.shape[-1])
     return nan_unless(valid, -jnp.log(pick(probabilities, labels)))
+
+
+def _errors(predictions: ArrayLike, targets: ArrayLike) -> jax.Array:
+    predictions, targets = pair(widened(predictions), widened(targets))
+    return predictions - targets

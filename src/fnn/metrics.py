@@ -4,9 +4,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from fnn.checks.arguments import check_int
+from fnn.checks.labels import pick, read_labels, weigh_labels
+from fnn.checks.values import in_range, is_distribution, nan_unless
 from fnn.core.dtypes import widened
-from fnn.core.errors import ArgumentError, check_int
-from fnn.core.labels import in_range, is_distribution, nan_unless, pick, read_labels, weigh_labels
+from fnn.core.errors import ArgumentError
 from fnn.core.weighted import Weighted
 
 __all__ = ["accuracy", "weighted_accuracy"]

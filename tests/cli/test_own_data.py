@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import fnn
-from tests.support import assert_close, assert_identical, blobs, normal
+from tests.support import assert_close, assert_identical, blobs, normal, python
 
 TABLE = "train table --out run --set data.path=t.csv --set data.target=y"
 
@@ -155,3 +155,9 @@ def test_results_and_programs_say_which_rows_columns_and_classes_they_mean(cli):
     assert_identical(program(np.array([[2, 1]])), program(np.array([[2.0, 1.0]])))
     with pytest.raises(ValueError, match="add a batch axis"):
         program(np.ones(2))
+
+
+def test_output_survives_a_terminal_that_is_not_utf8(tmp_path):
+    fnn.save(tmp_path / "w", {"猫": np.ones(1)})
+    shown = python("-m", "fnn", "inspect", tmp_path / "w", env={"PYTHONIOENCODING": "latin-1"})
+    assert "\\u732b" in shown.stdout

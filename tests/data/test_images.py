@@ -86,3 +86,15 @@ def test_a_folder_as_people_keep_it_gives_its_images_and_classes(tmp_path):
 def test_a_folder_of_another_layout_names_the_cause(names, message, tmp_path):
     with pytest.raises(OSError, match=message):
         fnn.data.read_image_folder(folder(tmp_path, *names), (6, 4, 1))
+
+
+@pytest.mark.parametrize("suffix", ["tif", "png", "webp"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_each_orientation_reads_as_it_looks(orientation, suffix, tmp_path):
+    pixels, exif = np.arange(32, dtype="u1").reshape(4, 8) * 7, Image.Exif()
+    exif[274] = orientation
+    Image.fromarray(pixels).save(tmp_path / f"a.{suffix}", exif=exif, lossless=True)
+    upright = pixels.T if orientation > 4 else pixels
+    looks = np.flip(upright, [(), 1, (0, 1), 0][(orientation - 1) % 4])
+    got = fnn.data.read_image(tmp_path / f"a.{suffix}", (*looks.shape, 1))
+    assert np.array_equal(got[..., 0], looks)

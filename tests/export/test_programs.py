@@ -165,3 +165,35 @@ def test_wrong_arguments_and_wrong_files_are_named(tmp_path):
     fnn.save(tmp_path / "weights", {})
     with pytest.raises(OSError, match="no program"):
         export.load(tmp_path / "weights")
+
+
+def centring(x):
+    return x if x.shape[0] == 1 else x - x.mean(0)
+
+
+def test_a_program_that_takes_another_branch_than_its_model_is_caught():
+    model = nn.Sequential(nn.Linear(3, 1), centring)
+    params, x = model.init(KEY), normal(4, 3)
+    for example in x[:1], jax.ShapeDtypeStruct((1, 3), "f4"):
+        with pytest.raises(ValueError, match="differs from the model on the example.*batch size"):
+            export.inference(model, params, example)
+    with pytest.raises(ValueError, match="metrics/loss"):
+        export.training(model, REGRESSION, optax.sgd(1), (x[:1], x[:1, 0]))
+    with pytest.warns(UserWarning, match="on a batch of one"):
+        export.inference(model, params, x)
+
+
+def test_len_of_a_batch_gets_advice():
+    with pytest.raises(ValueError, match=r"Write x.shape\[0\] in place of len\(x\)"):
+        export.inference(nn.Sequential(lambda x: x.reshape(len(x), -1)), {}, normal(2, 3))
+
+
+def test_a_failure_to_run_names_its_real_cause():
+    program = export.inference(nn.Tanh(), {}, normal(1, 2))
+    program._functions["main"].info["jax"] = "0.1"
+    with pytest.raises(ValueError, match="VJP"):
+        jax.grad(lambda x: program(x).sum())(normal(1, 2))
+    with jax.enable_x64():
+        wide = export.inference(nn.Tanh(), {}, np.ones((1, 2)))
+    with pytest.raises(ValueError, match="jax_enable_x64"):
+        wide(np.ones((1, 2)))

@@ -1,3 +1,5 @@
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -136,3 +138,9 @@ def test_an_fnn_model_is_an_nnx_child(nnx):
     assert_close(
         run(parent), np.tanh(fnn.predict(stateful_net(), arrays("params"), arrays("buffers"), X))
     )
+
+
+def test_an_nnx_that_cannot_be_imported_is_explained(monkeypatch):
+    monkeypatch.setitem(sys.modules, "flax.nnx", None)
+    with pytest.raises(ImportError, match=f"under JAX {jax.__version__}.*works with JAX"):
+        interop.from_nnx(lambda rngs: None)

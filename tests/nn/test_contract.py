@@ -1,5 +1,7 @@
 """Every public layer goes through everything that a layer must survive."""
 
+import inspect
+import math
 import pickle
 
 import jax
@@ -144,3 +146,83 @@ def test_a_wrong_shape_names_the_layer(layer, shape, wrong):
     net = nn.Sequential(here=layer)
     with pytest.raises(ValueError, match=r"^here\S* \(\w+\): .*(expected|window)"):
         fnn.predict(net, {"here": setup(layer, shape)[0]}, net.init_buffers(), jnp.ones(wrong))
+
+
+def with_parameters(layer, shape):
+    """A model in which `layer` has parameters before it, and an input of 30,000 positions."""
+    rows = -(-30_000 // math.prod(shape[1:-1]))
+    if isinstance(layer, nn.Embedding):
+        return layer, np.arange(30_000, dtype=np.int32).reshape(-1, 5) % 3
+    return nn.Sequential(nn.Linear(4, 4), layer), normal(rows, *shape[1:])
+
+
+@pytest.mark.parametrize("compute", ["bfloat16", pytest.param("float16", marks=pytest.mark.slow)])
+@EACH
+def test_half_precision_sums_gradients_over_30000_positions(layer, shape, wrong, compute):
+    model, x = with_parameters(layer, shape)
+    params = setup(model, shape)[0]
+
+    def gradient(model):
+        def loss(params):
+            y = jax.tree.leaves(model.run(params, training(model), x)[0])[0]
+            # Terms of one sign, which a sum in half precision soon stops adding.
+            return (y + 0.25 * y**2).sum(-1, where=np.arange(y.shape[-1]) % 3 == 0).mean() * 256
+
+        return jax.grad(loss)(params)
+
+    half = fnn.with_precision(model, compute=compute)
+    got, want = jax.jit(lambda: (gradient(half), gradient(model)))()
+    # A bias before a norm has no gradient at all, and so no share of one to be within.
+    floor = 0.1 * max(np.linalg.norm(leaf) for leaf in jax.tree.leaves(want))
+    for (path, a), b in zip(jax.tree.leaves_with_path(got), jax.tree.leaves(want), strict=True):
+        size = np.linalg.norm(b)
+        assert np.linalg.norm(a - b) <= 0.02 * (size if size > 1e-3 * floor else floor), path
+
+
+@EACH
+def test_float64_goes_through_no_float32(layer, shape, wrong):
+    params, x = setup(layer, shape)
+    buffers = jax.tree.map(lambda leaf: np.float32(leaf + 0.3), layer.init_buffers())
+    wide = jax.tree.map(lambda a: np.float64(a) if a.dtype == "f4" else a, (params, buffers, x))
+    with jax.enable_x64():
+        exact = fnn.with_precision(layer, compute="float64")
+        got, want = jax.jit(
+            lambda: (fnn.predict(exact, params, buffers, x), fnn.predict(layer, *wide))
+        )()
+    assert {y.dtype.name for y in jax.tree.leaves(got)} == {"float64"}
+    assert_close(got, want, 1e-13)
+
+
+REAL = np.arange(5) < np.array([[5], [2], [3]])
+# Each way to tell a layer that the positions outside REAL are padding.
+HIDING = [
+    ("lengths", REAL.sum(1)),
+    ("key_mask", REAL),
+    ("key_mask", np.int32(REAL)),
+    ("mask", REAL[:, None, None]),
+    ("mask", REAL[:, None, None] & REAL[:, None, :, None]),
+    ("mask", np.broadcast_to(REAL[:, None, None], (3, 2, 5, 5))),
+]
+MASKED = [
+    pytest.param(layer, {name: value}, id=f"{type(layer).__name__}-{name}{i}")
+    for layer, *_ in [*LAYERS, (nn.TransformerBlock(4, 2, norm_first=False),)]
+    for i, (name, value) in enumerate(HIDING)
+    if name in inspect.signature(layer.__call__).parameters
+]
+
+
+@pytest.mark.parametrize(("layer", "hiding"), MASKED)
+def test_what_a_mask_hides_reaches_no_real_output_and_no_gradient(layer, hiding):
+    params, x = setup(layer, S)
+
+    @jax.jit
+    @jax.value_and_grad
+    def loss(params, x):
+        y = jax.tree.leaves(layer.run(params, training(layer), x, **hiding)[0])[0]
+        return jnp.sin(jnp.where(REAL[..., None], y, 0)).sum()
+
+    for junk in np.nan, np.inf, -3e38, 1e20, 1e6:
+        assert_close(loss(params, np.where(REAL[..., None], x, np.float32(junk))), loss(params, x))
+    spoilt = x.copy()
+    spoilt[1, 1] = np.nan
+    assert np.isnan(loss(params, spoilt)[0])

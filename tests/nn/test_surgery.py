@@ -157,3 +157,132 @@ def test_lora_reaches_the_weights_inside_a_recurrent_scan():
     model, params = fnn.add_lora(base, base.init(KEY), "**", KEY, rank=1)
     params = jax.tree.map(lambda p: p + 0.1, params)
     assert_close(model.apply(params, x), base.apply(fnn.merge_lora(model, params)[1], x))
+
+
+class Zoneout(nn.LSTMCell):
+    """Its own formula, and its own first state."""
+
+    def __call__(self, x, state=None):
+        state = (jnp.ones((len(x), 3)),) * 2 if state is None else state
+        _, (h, c) = super().__call__(x, state)
+        return 2 * h, ((h + state[0]) / 2, c)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda cell: Zoneout(2, 3),
+        nn.Remat,
+        lambda cell: nn.GRUCell(2, 3),
+        lambda cell: fnn.replace(cell, "hidden", lambda fc: nn.Sequential(fc, nn.Tanh())),
+        lambda cell: fnn.with_precision(cell, "hidden", compute="bfloat16"),
+    ],
+)
+def test_a_replaced_cell_is_the_one_that_runs(change):
+    model = fnn.replace(nn.LSTM(2, 3, bidirectional=True), "*", change)
+    params, x, lengths = model.init(KEY), normal(3, 4, 2), np.array([4, 1, 3])
+    want, lasts = np.zeros((3, 4, 2, 3)), []
+    for side, name in enumerate(["forward", "backward"]):
+        step, states = jax.jit(getattr(model, name).apply), []
+        for row, length in enumerate(lengths):
+            state = None
+            for t in range(length)[:: 1 - 2 * side]:
+                want[row : row + 1, t, side], state = step(params[name], x[row, t][None], state)
+            states.append(state)
+        lasts.append(jax.tree.map(lambda *rows: np.concatenate(rows), *states))
+    got = jax.jit(model.apply)(params, x, lengths=lengths)
+    assert_close(got, (want.reshape(3, 4, 6), tuple(lasts)))
+
+
+def test_a_cell_draws_anew_at_each_step():
+    cell = Custom(lambda m, x, state: (m.drop(x), x), drop=nn.Dropout(0.5))
+    model = fnn.replace(nn.GRU(64, 64), "forward", cell)
+    (outputs, _), _ = model.run({}, training(model), jnp.ones((1, 4, 64)))
+    assert len(np.unique(outputs[0], axis=0)) == 4
+
+
+def test_decoding_past_an_overridden_call_warns():
+    class Doubled(nn.TransformerBlock):
+        def __call__(self, x):
+            return 2 * super().__call__(x)
+
+    model = fnn.models.GPT2(5, context=4, width=2, depth=1, heads=1)
+    model = fnn.replace(model, "blocks/0", Doubled(2, 1, causal=True))
+    with pytest.warns(UserWarning, match="Doubled overrides __call__ and not decode"):
+        fnn.models.generate(model, model.init(KEY), [[1]], 2)
+
+
+def test_the_weight_of_an_adapted_layer_is_the_adapted_weight():
+    tied = Custom(lambda m, x: jnp.tanh(m.fc(x)) @ m.fc.weight.T, fc=nn.Linear(4, 2, bias=False))
+    model, params = fnn.add_lora(tied, tied.init(KEY), "fc", KEY, rank=2, alpha=4)
+    params, x = jax.tree.map(lambda leaf: leaf + 0.1, params), normal(3, 4)
+    fc = jax.tree.map(np.float64, params["fc"])
+    weight = fc["weight"] + 2 * fc["lora_a"] @ fc["lora_b"]
+    assert_close(model.apply(params, x), np.tanh(x @ weight) @ weight.T)
+    assert pickle.loads(pickle.dumps(model.fc)) == model.fc
+
+
+def test_capture_gives_nested_paths():
+    model = nn.Sequential(b=nn.Sequential(up=nn.Linear(2, 2), rnn=nn.GRU(2, 2)))
+
+    def seen(selector):
+        return {*fnn.capture(model, selector).apply(model.init(KEY), normal(1, 3, 2))[1]}
+
+    assert (seen("b"), seen(["b", "b/up"])) == ({"b"}, {"b", "b/up"})
+    assert seen("**") == {"b", "b/up", "b/rnn", "b/rnn/forward", "b/rnn/forward/input"}
+    with pytest.raises(RuntimeError, match="hidden, which was not called"):
+        seen(["b", "b/rnn/forward/hidden"])
+
+
+def scaling(factor):
+    return nn.Linear(1, 1, bias=False, weight_init=fnn.init.Constant(factor))
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (
+            nn.Repeat(nn.Sequential(innocent=scaling(1), guilty=scaling(1e15)), 4),
+            r"output of guilty \(Linear\) in copy 2 ",
+        ),
+        (nn.Repeat(nn.Remat(nn.Repeat(scaling(1e8), 3)), 2), "output of Linear in copy 1, 1 "),
+        (
+            nn.Repeat(nn.Sequential(a=scaling(1), root=jnp.sqrt, b=scaling(0)), 3),
+            "gradient of a/weight in copy 2 ",
+        ),
+    ],
+)
+def test_divergence_inside_repeat_names_the_layer_and_the_copy(model, message):
+    with pytest.raises(fnn.Diverged, match=message):
+        fnn.fit(model, lambda m, x: {"loss": m(x)}, optax.sgd(1), [np.ones((2, 1))], progress=False)
+
+
+def test_a_held_mode_and_a_policy_are_shown_and_are_no_attributes():
+    model = fnn.with_precision(fnn.evaluating(stateful_net(), "norm"), compute="bfloat16")
+    for text in repr(model), str(fnn.summary(model)):
+        assert "Sequential[compute=bfloat16]" in text
+        assert "BatchNorm[evaluating]" in text
+    assert vars(model.norm).keys() == vars(nn.BatchNorm(8)).keys()
+
+
+def test_a_pickle_has_the_settings_where_the_first_release_had_them():
+    held = nn.Dropout.__new__(nn.Dropout)
+    held.__setstate__({"rate": 0.5, "_fnn_evaluating": True})
+    assert held == fnn.evaluating(nn.Dropout(0.5))
+
+
+def test_any_keyword_is_free_for_a_users_layer():
+    names = "cls self module model params ctx key fn layer name args kwargs buffers train"
+    keywords = dict.fromkeys(names.split(), 1)
+
+    class Counting(fnn.Module):
+        def __init__(self, /, **given):
+            self.count = len(given)
+
+        def __call__(self, x, /, **given):
+            return x + self.count + len(given)
+
+    layer = Counting(**keywords)
+    for model in layer, nn.Remat(layer), nn.Repeat(layer, 1):
+        assert model.apply({}, jnp.zeros(()), **keywords) == 28
+        assert fnn.summary(model, jnp.zeros(()), **keywords).parameters == 0

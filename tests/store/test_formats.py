@@ -102,3 +102,16 @@ def test_500_flips_and_truncations_give_the_original_or_a_clear_error(name, tmp_
             assert (got.kind, got.info) == (expected.kind, expected.info)
             assert_identical(got.tree, expected.tree)
     assert refused > 1250
+
+
+def test_version_1_files_with_float8_and_with_integer_keys_open():
+    program = fnn.export.load(V1 / "labelled.safetensors")
+    assert program.metadata["labels"] == {str(i): letter for i, letter in enumerate("abcdefghijk")}
+    assert program.metadata["ids"] == {"9": 0, "10": 1}
+    assert_identical(fnn.load(V1 / "float8.safetensors"), {"w": np.array([1, -2], "float8_e4m3fn")})
+
+
+def test_typed_keys_and_metadata_open():
+    program = fnn.export.load(V1 / "typed.safetensors")
+    assert program.metadata == {1: (2, b"3")}
+    assert program.weights == {0.5: 1, 2.0: 3}

@@ -12,7 +12,7 @@ import pytest
 import safetensors.numpy
 
 import fnn
-from fnn.store import container
+from fnn.store import headers
 from tests.support import KEY, assert_identical, normal, stateful_net
 
 
@@ -150,7 +150,7 @@ def test_a_missing_file_and_a_newer_format_say_so(path, monkeypatch):
     with pytest.raises(OSError, match="does not exist"):
         fnn.load(path)
     with monkeypatch.context() as patch:
-        patch.setattr(container, "VERSION", 2)
+        patch.setattr(headers, "VERSION", 2)
         fnn.save(path, {})
     with pytest.raises(OSError, match="format version 2; upgrade fnn"):
         fnn.load(path)

@@ -9,7 +9,7 @@ import warnings
 import optax
 
 import fnn
-from fnn.core import files
+from fnn import files
 from tests.support import CLASSIFICATION, blobs, stateful_net
 
 

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +12,7 @@ from tests.support import (
     CLASSIFICATION,
     KEY,
     REGRESSION,
+    Custom,
     assert_close,
     assert_identical,
     blobs,
@@ -111,3 +114,70 @@ def test_float64_works_when_jax_has_it_on():
         state, _ = fnn.fit(model, REGRESSION, optax.sgd(0.4), data, epochs=200, progress=False)
     found = np.r_[np.asarray(state.params["weight"])[0], np.asarray(state.params["bias"])]
     assert_close(found, np.polyfit(x[:, 0], y[:, 0], 1), 1e-12)
+
+
+def fresh(model, optimizer=None):
+    return fnn.TrainState.create(model, optimizer or optax.sgd(0.1), KEY)
+
+
+@pytest.mark.parametrize("wrap", [lambda m: m, nn.Remat, lambda m: nn.Repeat(m, 1)])
+def test_a_users_own_layer_gets_its_whole_gradient_in_bfloat16(wrap):
+    ones = fnn.init.Constant(1.0)
+    layer = Custom(
+        lambda m, x: x * m.gain + m.shift + m.table[jnp.zeros(len(x), int)],
+        **{name: fnn.param((2,), ones) for name in ("gain", "shift")},
+        table=fnn.param((1, 2), ones),
+    )
+    model = fnn.with_precision(wrap(layer), compute="bfloat16")
+    gradients = functools.partial(fnn.compute_gradients, model, lambda m, x: {"loss": m(x)})
+    grads = jax.jit(gradients)(fresh(model), np.ones((30_000, 2), "f4"))[0]
+    assert_close(grads, jax.tree.map(lambda grad: np.full(grad.shape, 0.5), grads), 0.01)
+
+
+def test_a_layer_that_is_called_again_and_again_gets_its_whole_gradient():
+    def forward(m, x):
+        return jax.lax.scan(lambda _, row: (None, m.fc(row)), None, x)[1]
+
+    model = fnn.with_precision(Custom(forward, fc=nn.Linear(1, 1)), compute="bfloat16")
+    grads = jax.grad(lambda p: model.apply(p, jnp.ones((3000, 1))).mean())(model.init(KEY))
+    assert_close(grads, jax.tree.map(np.ones_like, grads), 0.01)
+
+
+def test_float16_trains_in_microbatches_as_it_does_whole():
+    model = fnn.with_precision(nn.Linear(3, 3), compute="float16")
+    x = abs(normal(10, 4096, 3)) / 3
+    whole, parts = (
+        fnn.fit(model, REGRESSION, optax.sgd(0.1), [(x, x)] * 10, microbatches=n, progress=False)[0]
+        for n in (1, 4)
+    )
+    assert_close(parts.params, whole.params, 2e-3)
+    assert parts.opt_state.loss_scale == whole.opt_state.loss_scale
+
+
+def test_a_skipped_step_leaves_the_buffers_alone():
+    net = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm(8), nn.Linear(8, 1))
+    model = fnn.with_precision(net, compute="float16")
+    state, step = fresh(model), jax.jit(fnn.make_step(model, REGRESSION, optax.sgd(0.1)))
+    for inputs, targets in (6e4, 0), (1, 1e4):
+        after, _ = step(state, (normal(16, 4) * inputs, np.full(16, targets, "f4")))
+        assert_identical((after.params, after.buffers), (state.params, state.buffers))
+
+
+def test_training_half_precision_parameters_warns_and_adapters_are_float32():
+    base = fnn.with_precision(stateful_net(), compute="bfloat16", params="bfloat16")
+    with pytest.warns(UserWarning, match="trained in bfloat16"):
+        fnn.fit(base, CLASSIFICATION, optax.adam(1e-3), [blobs()], progress=False)
+    model, params = fnn.add_lora(base, base.init(KEY), "out", KEY)
+    assert dtypes([params["out"]["lora_a"], params["out"]["lora_b"]]) == {"float32"}
+    assert dtypes(fnn.add_lora(base, base.init(KEY), "out", KEY, dtype="bfloat16")[1]) == {
+        "bfloat16"
+    }
+    optimizer = fnn.optim.freeze(optax.adam(1e-5), "!**/lora_*")
+    state, _ = fnn.fit(model, CLASSIFICATION, optimizer, [blobs()], progress=False)
+    with pytest.warns(UserWarning, match="out/weight is bfloat16, which rounds away"):
+        fnn.merge_lora(model, state.params)
+
+
+def test_float64_without_jaxs_setting_is_refused():
+    with pytest.raises(ValueError, match="jax_enable_x64"):
+        fnn.with_precision(nn.Tanh(), compute="float64").apply({}, jnp.ones(1))

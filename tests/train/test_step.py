@@ -218,3 +218,17 @@ def test_the_mean_over_padded_sequences_is_over_the_real_tokens(microbatches):
     )
     got = gradients(MLP, objective, (x, labels), microbatches=microbatches)
     assert_close(got, gradients(MLP, CLASSIFICATION, (x[real], labels[real])))
+
+
+@pytest.mark.parametrize(
+    ("rows", "parts", "sizes"), [(10, 4, [3, 3, 2, 2]), (9, 4, [3, 2, 2, 2]), (2, 5, [1, 1])]
+)
+def test_microbatches_are_even(rows, parts, sizes):
+    def objective(model, x):
+        return {"loss": model(x), "size": jnp.full(len(x), len(x))}
+
+    model = fnn.nn.Linear(1, 1)
+    state = fnn.TrainState.create(model, optax.sgd(1), KEY)
+    x = np.ones((rows, 1), "f4")
+    metrics = fnn.compute_gradients(model, objective, state, x, microbatches=parts)[2]
+    assert metrics["size"] == pytest.approx(np.repeat(sizes, sizes).mean())

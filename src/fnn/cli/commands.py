@@ -1,6 +1,7 @@
 """The commands. Results go to standard output; progress and errors go to standard error."""
 
 import functools
+import io
 import sys
 import warnings
 from pathlib import Path
@@ -13,10 +14,10 @@ from fnn import export, nn
 from fnn.cli import config, inspection, predicting, recipes, sources, training
 from fnn.cli.folder import RunFolder, to_json
 from fnn.core.errors import ArgumentError, Error
-from fnn.core.files import write_text
 from fnn.core.module import predict
 from fnn.data.batches import Batches
 from fnn.data.rows import fingerprint
+from fnn.files import write_text
 from fnn.train.loop import evaluate
 from fnn.train.loop.failures import Interrupted
 from fnn.train.reporting.history import format_row
@@ -178,6 +179,8 @@ def complain(kind: str, message: object) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a class's name may be beyond its encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: complain("warning", message)
         try:

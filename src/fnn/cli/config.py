@@ -12,6 +12,7 @@ import pydantic
 from fnn.cli import schema
 from fnn.cli.schema import Config
 from fnn.core.errors import ArgumentError, FileError, nearest
+from fnn.files import local
 
 BUNDLED = Path(__file__).with_name("configs")
 MAX_BYTES = 2**16
@@ -24,8 +25,8 @@ _NOT_DATA = "If it is data, use: fnn train table --set data.path=FILE --set data
 def locate(name: str) -> Path:
     """The TOML file that `name` stands for: a path, or a bundled config."""
     bundled = {path.stem: path for path in sorted(BUNDLED.glob("*.toml"))}
-    if Path(name).is_file():
-        return Path(name)
+    if (path := local(name)).is_file():
+        return path
     if name not in bundled:
         raise FileError(f"{name} is neither a file nor a bundled config ({', '.join(bundled)})")
     return bundled[name]
@@ -86,7 +87,7 @@ def _anchor_data_path(table: dict[str, Any], folder: Path) -> None:
                     f"data.{key} is {data[key]!r}, with a control character; in TOML, put a path "
                     "that has backslashes in single quotes"
                 )
-            data[key] = os.path.realpath(folder / os.path.expanduser(data[key]))  # noqa: PTH111
+            data[key] = os.path.realpath(folder / local(data[key]))
 
 
 def _apply(table: dict[str, Any], setting: str) -> None:

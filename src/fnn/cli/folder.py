@@ -16,9 +16,9 @@ from fnn.cli import recipes, schema
 from fnn.cli.preprocessing import Preprocessing
 from fnn.core.context import Buffers, Params
 from fnn.core.errors import ArgumentError, FileError
-from fnn.core.files import replacing, sweep, write_text
 from fnn.core.module import Module
 from fnn.core.paths import Tree
+from fnn.files import local, replacing, sweep, write_text
 from fnn.optim import averaging
 from fnn.optim.search import find
 from fnn.store import container, shards
@@ -37,7 +37,7 @@ _FREE_KEYS = {
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path = path = local(path)
         self.config_file = path / "config.toml"
         self.preprocessing_file = path / "preprocessing.json"
         self.metrics_file = path / "metrics.jsonl"

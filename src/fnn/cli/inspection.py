@@ -9,13 +9,14 @@ from fnn.cli.folder import RunFolder
 from fnn.core.errors import FileError
 from fnn.core.paths import Tree, describe, flatten
 from fnn.export import loading
+from fnn.files import local
 from fnn.store import container
 from fnn.store.checkpoints import Checkpoints
 from fnn.train.reporting.history import format_row
 
 
 def report(path: Path) -> Iterator[str]:
-    if path.is_dir():
+    if (path := local(path)).is_dir():
         yield from _folder(path)
     elif path.suffix == ".toml":
         values = config.flat(config.read(path).model_dump(exclude_none=True))

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fnn.core.dtypes import Precision
+from fnn.core.dtypes import Precision, cast_floats, narrowed, to_array
 from fnn.core.errors import EffectError, Error, ShapeError
 from fnn.core.keys import check_key, fold
 from fnn.core.paths import describe, join
@@ -66,8 +66,10 @@ class Binding:
         self.frame = frame
         self.parent = parent
         self.name = name
-        self.train = train and not vars(module).get("_fnn_evaluating")
-        self.own_precision: Precision | None = vars(module).get("_fnn_precision")
+        self.train = train and not module._fnn_settings.evaluating
+        self.own_precision: Precision | None = module._fnn_settings.precision
+        if self.own_precision:
+            self.own_precision.check_available()
         above = parent or frame.outer
         self.precision: Precision | None = self.own_precision or (
             above.precision if above else None
@@ -94,6 +96,13 @@ class Binding:
         yield self
         if self.parent:
             yield from self.parent.lineage()
+
+    def parameter(self, name: str) -> jax.Array:
+        """One of the module's own parameters, in the type that it computes in."""
+        array = self.params[name]
+        if self.precision and not self.module._fnn_keeps_precision:
+            array = cast_floats(array, self.precision.compute)
+        return array
 
     def check_effect(self, effect: str) -> None:
         if not self.frame.open:
@@ -180,7 +189,7 @@ class Binding:
 
     def write(self, name: str, value: jax.typing.ArrayLike) -> None:
         self.check_effect(f"wrote the buffer {name!r}")
-        path, new = join(self.path, name), jnp.asarray(value)
+        path, new = join(self.path, name), to_array(value, f"the buffer {name!r}")
         if path in self.frame.cached_reads:
             raise EffectError(
                 f"wrote the buffer {name!r} after a JAX transform had read it. JAX may reuse that "
@@ -193,7 +202,9 @@ class Binding:
             raise ShapeError(
                 f"the buffer {name!r} is {describe(old)}; got {describe(new)}", layer=self.label
             )
-        self.frame.buffers[path] = jax.lax.stop_gradient(new.astype(old.dtype))
+        self.frame.buffers[path] = jax.lax.stop_gradient(
+            narrowed(new, old.dtype, f"the buffer {name!r}")
+        )
 
     def _advance(self) -> None:
         self._restart(self._key, self._advances + 1)

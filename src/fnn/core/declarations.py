@@ -1,6 +1,7 @@
 """How a module says which arrays it needs, without holding any."""
 
 import dataclasses
+import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, cast
 
@@ -9,7 +10,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from fnn.core.binding import Binding
-from fnn.core.errors import ArgumentError, EffectError, ShapeError, check_int
+from fnn.core.dtypes import narrowed
+from fnn.core.errors import ArgumentError, EffectError, ShapeError
 from fnn.core.keys import fold
 from fnn.core.paths import describe
 
@@ -25,14 +27,13 @@ class Declaration:
     def __init__(
         self, shape: Sequence[int], init: Initializer, *, dtype: DTypeLike = jnp.float32
     ) -> None:
-        if not isinstance(shape, Sequence):
+        if not isinstance(shape, Sequence) or not all(map(_is_size, shape)):
             raise ArgumentError(f"shape must be a tuple of sizes, such as (3,); got {shape!r}")
         if not callable(init) or isinstance(init, type):
             raise ArgumentError(
                 f"init must be an initializer, such as fnn.init.Normal(); got {init!r}"
             )
-        shape = tuple(check_int("each size in shape", size, 0) for size in shape)
-        vars(self).update(shape=shape, init=init, dtype=jnp.dtype(dtype))
+        vars(self).update(shape=tuple(map(int, shape)), init=init, dtype=jnp.dtype(dtype))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({describe(self)})"
@@ -40,10 +41,14 @@ class Declaration:
     def _create(self, key: jax.Array, path: str) -> jax.Array:
         if jax.dtypes.canonicalize_dtype(self.dtype) != self.dtype:
             raise ArgumentError(f"{path} is {self.dtype}, which needs JAX's jax_enable_x64 setting")
-        value = jnp.asarray(self.init(key, self.shape, self.dtype), self.dtype)
+        value = narrowed(self.init(key, self.shape, self.dtype), self.dtype, path)
         if value.shape != self.shape:
             raise ShapeError(f"{path} is {self.shape}, but its initializer gave {value.shape}")
         return value
+
+
+def _is_size(size: object) -> bool:
+    return isinstance(size, numbers.Integral) and not isinstance(size, bool) and int(size) >= 0
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,21 +1,21 @@
 """Module, and the binding of arrays to a short-lived copy of it."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, ParamSpec, Protocol, Self, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from fnn.core import fields, reprs
 from fnn.core.binding import Binding, Frame
 from fnn.core.context import Buffers, Context, Params
 from fnn.core.declarations import BoundBuffer, Buffer, Declaration, Param, create_all
-from fnn.core.dtypes import cast_floats
+from fnn.core.dtypes import cast_floats, to_arrays
 from fnn.core.errors import ArgumentError, DefinitionError, EffectError, FrozenError
 from fnn.core.keys import check_key
 from fnn.core.paths import check_leaves, flatten, join, nest
+from fnn.core.settings import Settings
 from fnn.core.taps import Tap, Taps
 
 P = ParamSpec("P")
@@ -48,10 +48,18 @@ class Module:
     """
 
     # Slots keep fnn's own records out of vars(), which holds the user's attributes alone.
-    __slots__ = ("__dict__", "__weakref__", "_fnn_binding", "_fnn_declared", "_fnn_identity")
+    __slots__ = (
+        "__dict__",
+        "__weakref__",
+        "_fnn_binding",
+        "_fnn_declared",
+        "_fnn_identity",
+        "_fnn_settings",
+    )
     _fnn_binding: Binding | None
     _fnn_declared: dict[str, Declaration]
     _fnn_identity: tuple[int, object] | None
+    _fnn_settings: Settings
     # For fnn's own subclasses: see core/wrapper.py, and fnn.with_precision.
     _fnn_wraps: ClassVar[bool] = False
     _fnn_keeps_precision: ClassVar[bool] = False
@@ -62,13 +70,13 @@ class Module:
         if "__call__" in vars(cls):
             cls.__call__ = as_layer(vars(cls)["__call__"])  # type: ignore[method-assign]
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+    def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
         # Class decorators, such as dataclass, add their methods after __init_subclass__ has run.
         _refuse_custom_equality(cls)
         if not hasattr(cls.__init__, "_fnn_freezes"):
             cls.__init__ = _freezing(cls.__init__)  # type: ignore[method-assign]
         self = super().__new__(cls)
-        _record(self, binding=None, identity=None, declared={})
+        _record(self, binding=None, identity=None, declared={}, settings=Settings())
         return self
 
     def __init__(self) -> None:
@@ -82,9 +90,12 @@ class Module:
         """Fresh parameters. Each depends on `key` and on its own path alone."""
         return _create(self, Param, check_key(key))
 
-    def init_buffers(self, /) -> Buffers:
-        """Fresh buffers; `{}` for a model without any."""
-        return _create(self, Buffer, jax.random.key(0))
+    def init_buffers(self, /, key: jax.Array | None = None) -> Buffers:
+        """Fresh buffers; `{}` for a model without any.
+
+        Random ones depend on `key`, as in `init`. Without it, they are those of seed 0.
+        """
+        return _create(self, Buffer, jax.random.key(0) if key is None else check_key(key))
 
     def apply(self: Model[P, R], params: Params, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Call the model in evaluation mode. A model with buffers needs `fnn.predict`."""
@@ -133,10 +144,12 @@ class Module:
     def __getstate__(self) -> dict[str, Any]:
         if self._fnn_binding:
             raise DefinitionError("a bound module lives for one call, and cannot be copied")
-        return vars(self)
+        return self._fnn_settings.added_to(vars(self))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        attributes, settings = Settings.taken_from(state)
+        vars(self).update(attributes)
+        _record(self, settings=settings)
         _freeze(self)
 
     def __repr__(self) -> str:
@@ -197,10 +210,10 @@ def bind_and_run(
     hint = "" if buffers else " (start from model.init_buffers())"
     check_leaves(declared(model, Buffer), buffers, f"the buffers do not fit {name}{hint}")
 
-    frame = Frame(ctx.key, jax.tree.map(jnp.asarray, buffers), outer or model._fnn_binding, taps)
+    frame = Frame(ctx.key, to_arrays(buffers), outer or model._fnn_binding, taps)
     root = Binding(unbound(model), frame, None, "", ctx.train)
     try:
-        result = fn(_bind(root, jax.tree.map(jnp.asarray, arrays)))
+        result = fn(_bind(root, to_arrays(arrays)))
     finally:
         frame.open = False
     for binding in frame.loans:
@@ -239,18 +252,30 @@ def _bind(binding: Binding, params: dict[str, jax.Array]) -> Module:
         if isinstance(item, Module) and not module._fnn_wraps:
             return _bind(Binding(item, binding.frame, binding, name, binding.train), params)
         if isinstance(item, Param):
-            array = params[join(binding.path, name)]
-            if binding.precision and not module._fnn_keeps_precision:
-                return cast_floats(array, binding.precision.compute)
-            return array
+            return binding.parameter(name)
         return BoundBuffer(item, binding, name) if isinstance(item, Buffer) else item
 
     module: Module = binding.module
     binding.params = {path: params[join(binding.path, path)] for path in declared(module, Param)}
+    return _bound_copy(binding, fields.transform(vars(module), bind_item))
+
+
+def _bound_copy(binding: Binding, attributes: Mapping[str, Any]) -> Module:
+    module: Module = binding.module
     copy = object.__new__(type(module))
-    vars(copy).update(fields.transform(vars(module), bind_item))
+    vars(copy).update(attributes)
     _record(copy, binding=binding, identity=module._fnn_identity, declared=module._fnn_declared)
+    _record(copy, settings=module._fnn_settings)
     return copy
+
+
+def _cast_anew(bound: Module, binding: Binding) -> Any:
+    """A copy for one call. The gradients of many calls then add up in the parameters' own type."""
+
+    def renew(name: str, item: Any) -> Any:
+        return binding.parameter(name) if name in binding.params else item
+
+    return _bound_copy(binding, fields.transform(vars(bound), renew))
 
 
 def _record(module: Module, **records: object) -> None:
@@ -271,7 +296,7 @@ def _freeze(module: Module) -> None:
                 "twice in __call__; for separate weights, construct each on its own."
             )
         found[path] = item
-    identity = (type(module), fields.identity(attributes))
+    identity = (type(module), fields.identity(attributes), module._fnn_settings)
     _record(module, identity=(hash(identity), identity), declared=found)
 
 
@@ -339,6 +364,7 @@ def as_layer(method: Callable[Concatenate[M, P], R]) -> Callable[Concatenate[M, 
         if binding.running:  # super().__call__, or one method through another
             return method(self, *args, **kwargs)
         if binding.precision:
+            self = _cast_anew(self, binding)
             args = cast_floats(args, binding.precision.compute)
             kwargs = cast_floats(kwargs, binding.precision.compute)
         with binding.call():

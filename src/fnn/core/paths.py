@@ -67,8 +67,8 @@ def check_leaves(
         raise TreeError("\n  ".join([f"{problem}:", *lines]))
 
 
-def _matches(pattern: str, path: str) -> bool:
-    """Whether `pattern` names `path` or one of its parents."""
+def _depths(pattern: str, path: str) -> set[int]:
+    """The lengths, in names, of the beginnings of `path` that `pattern` matches."""
     parts = path.split("/")
     reached = {0}
     for piece in pattern.split("/"):
@@ -78,7 +78,7 @@ def _matches(pattern: str, path: str) -> bool:
             reached = {
                 i + 1 for i in reached if i < len(parts) and fnmatch.fnmatchcase(parts[i], piece)
             }
-    return bool(reached)
+    return reached
 
 
 def choose(paths: Iterable[str], selector: Selector) -> list[str]:
@@ -90,7 +90,7 @@ def choose(paths: Iterable[str], selector: Selector) -> list[str]:
     chosen = set(paths) if patterns[0].startswith("!") else set()
     for pattern in patterns:
         glob = pattern.removeprefix("!")
-        found = {path for path in paths if _matches(glob, path)}
+        found = {path for path in paths if _depths(glob, path)}
         if not found:
             hint = f"The nearest are {nearest(glob, paths, 3)}." if paths else "There are none."
             raise ArgumentError(f"the selector {pattern!r} matches no path. {hint}")
@@ -98,6 +98,16 @@ def choose(paths: Iterable[str], selector: Selector) -> list[str]:
     if not chosen:
         raise ArgumentError(f"the selector {selector!r} excludes every path")
     return [path for path in paths if path in chosen]
+
+
+def named_exactly(paths: Iterable[str], selector: Selector) -> list[str]:
+    """The paths that `selector` picks for themselves, and not as parts of a parent."""
+    patterns = [selector] if isinstance(selector, str) else selector
+    return [
+        path
+        for path in choose(paths, selector)
+        if any(path.count("/") + 1 in _depths(pattern, path) for pattern in patterns)
+    ]
 
 
 def select(tree: Tree, selector: Selector) -> Tree:

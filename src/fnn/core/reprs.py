@@ -24,9 +24,15 @@ def show(module: Any) -> str:
     return text
 
 
+def titled(module: Any) -> str:
+    """The name of a module's class, with its held mode and its precision."""
+    settings = str(module._fnn_settings)
+    return type(module).__name__ + (f"[{settings}]" if settings else "")
+
+
 def _show(item: Any, depth: int) -> str:
     if _is_module(item):
-        name = type(item).__name__
+        name = titled(item)
         if depth == 0 and _holds_modules(vars(item)):
             return f"{name}(...)"
         defaults = inspect.signature(type(item).__init__).parameters

@@ -1,6 +1,7 @@
 """Walking a tree of modules, and making changed copies of it."""
 
-from collections.abc import Callable, Collection, Iterator
+import dataclasses
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, TypeVar
 
 from fnn.core import fields
@@ -36,14 +37,13 @@ def subtrees(model: Module, selector: Selector | None) -> set[str]:
     return {path for path in whole if whole.isdisjoint(_parents(path))}
 
 
-def changed(module: M, **attributes: Any) -> M:
-    """A copy of `module` with other attributes, made without running its `__init__`."""
-    return rebuilt(type(module), {**vars(unbound(module)), **attributes})
-
-
-def rebuilt(kind: type[M], attributes: dict[str, Any]) -> M:
+def rebuilt(
+    module: Module, attributes: Mapping[str, Any], kind: Any = None, **settings: Any
+) -> Any:
+    """A copy of `module` with other attributes, class or settings, made without an `__init__`."""
+    kind = kind or type(module)
     copy = kind.__new__(kind)
-    copy.__setstate__(attributes)
+    copy.__setstate__(dataclasses.replace(module._fnn_settings, **settings).added_to(attributes))
     return copy
 
 
@@ -57,7 +57,7 @@ def rewrite(module: Module, fn: Callable[[str, Module], Module | None], path: st
             return item
         return rewrite(item, fn, path if module._fnn_wraps else join(path, name))
 
-    return changed(module, **fields.transform(vars(unbound(module)), visit))
+    return rebuilt(module, fields.transform(vars(unbound(module)), visit))
 
 
 def rewrite_at(model: M, paths: Collection[str], fn: Callable[[Module], Module]) -> M:

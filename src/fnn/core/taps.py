@@ -1,7 +1,10 @@
 """Recording what layers return."""
 
-from collections.abc import Container
+import itertools
+from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
+
+import jax
 
 
 def trace_state() -> object:
@@ -11,10 +14,21 @@ def trace_state() -> object:
     return get_opaque_trace_state()
 
 
+class Stack(NamedTuple):
+    """One call of a wrapper that runs so many `copies` of its layer."""
+
+    call: object
+    copies: int
+
+
 class Tap(NamedTuple):
+    """`output` has a first axis for each of `stacks`. A `wrapped` layer has its wrapper's path."""
+
     path: str
     label: str
     output: Any
+    stacks: tuple[Stack, ...] = ()
+    wrapped: bool = False
 
 
 class Taps:
@@ -40,7 +54,24 @@ class Taps:
         """Each layer's output, or the list of them if it was called more than once."""
         calls: dict[str, list[Any]] = {}
         for tap in self.seen:
-            calls.setdefault(tap.path, []).append(tap.output)
+            if not tap.wrapped:
+                calls.setdefault(tap.path, []).append(tap.output)
         return {
             path: outputs if len(outputs) > 1 else outputs[0] for path, outputs in calls.items()
         }
+
+
+def unstacked(taps: Sequence[Tap]) -> Iterator[tuple[Tap, tuple[int, ...]]]:
+    """A tap for each copy of a repeated layer, in the order they ran, with the copy's index."""
+    for outermost, run in itertools.groupby(taps, lambda tap: tap.stacks[:1]):
+        if not outermost:
+            yield from ((tap, ()) for tap in run)
+            continue
+        stacked = [*run]
+        for copy in range(outermost[0].copies):
+            own = [_of_copy(tap, copy) for tap in stacked]
+            yield from ((tap, (copy, *inner)) for tap, inner in unstacked(own))
+
+
+def _of_copy(tap: Tap, copy: int) -> Tap:
+    return tap._replace(output=jax.tree.map(lambda x: x[copy], tap.output), stacks=tap.stacks[1:])

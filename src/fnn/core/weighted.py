@@ -12,7 +12,8 @@ class Weighted:
     """An entry of an objective that is averaged as `Σ values · weights / Σ weights`.
 
     `weights` has the shape of `values`, or of its leading axes. A value of weight zero is left out,
-    even if it is NaN, and no gradient flows into the weights.
+    even if it is NaN, and no gradient flows into the weights. `unweighted` is a number that is
+    added to the upper sum as it is.
 
     >>> def objective(model, batch):
     ...     tokens, targets, is_real = batch
@@ -21,3 +22,4 @@ class Weighted:
 
     values: ArrayLike
     weights: ArrayLike
+    unweighted: ArrayLike | None = dataclasses.field(default=None, kw_only=True)

@@ -9,7 +9,7 @@ from fnn.core.context import Context, Params
 from fnn.core.effects import binding_of, commit, lend
 from fnn.core.errors import ArgumentError
 from fnn.core.module import Module, as_layer, bind_and_run
-from fnn.core.taps import Tap, Taps
+from fnn.core.taps import Stack, Tap, Taps
 
 # From (parameters, context, arguments) to (result, context, the outputs of tapped layers).
 Pure: TypeAlias = Callable[..., tuple[Any, Context, list[Any]]]
@@ -26,8 +26,11 @@ class Wrapper(Module):
             raise ArgumentError(f"expected an instance of fnn.Module; got {layer!r}")
         self.layer = layer
 
-    def _through(self, transform: Transform, fn: Callable[..., Any]) -> Any:
-        """Have `transform` run `fn(bound_layer, *arguments)`, as a pure function."""
+    def _through(self, transform: Transform, fn: Callable[..., Any], copies: int = 0) -> Any:
+        """Have `transform` run `fn(bound_layer, *arguments)`, as a pure function.
+
+        `copies` is the length of the axis that it adds to the outputs of layers, if it adds one.
+        """
         binding = binding_of(self)
         outer = binding.frame.taps
         names: list[Tap] = []
@@ -36,17 +39,18 @@ class Wrapper(Module):
             taps = outer and Taps(outer.wanted)
             run = functools.partial(bind_and_run, self.layer, params, ctx, taps=taps, outer=binding)
             result, ctx = run(lambda bound: fn(bound, *args))
-            inner = [tap for tap in (taps.seen if taps else ()) if tap.path != binding.full_path]
-            names[:] = inner
+            names[:] = taps.seen if taps else ()
             if outer and taps:
                 outer.hidden |= taps.hidden
-            return result, ctx, [tap.output for tap in inner]
+            return result, ctx, [tap.output for tap in names]
 
         result, ctx, outputs = transform(pure, *lend(self))
         commit(self, ctx)
+        stack = (Stack(object(), copies),) if copies else ()
         for tap, output in zip(names, outputs, strict=True):
+            wrapped = tap.wrapped or tap.path == binding.full_path
             if outer:
-                outer.add(tap._replace(output=output))
+                outer.add(tap._replace(output=output, stacks=stack + tap.stacks, wrapped=wrapped))
         return result
 
 

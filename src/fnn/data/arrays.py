@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fnn.core.errors import FileError
-from fnn.core.files import PathLike
 from fnn.core.paths import describe
 from fnn.data import idx
+from fnn.files import PathLike, local
 
 MAX_UNPACKED_BYTES = 2**32
 
@@ -33,7 +33,7 @@ def read_array(path: PathLike, name: str | None = None) -> NDArray[Any]:
     >>> fnn.data.read_array(folder / "data.npz", "y")
     array([0, 1, 2, 3, 4])
     """
-    file = Path(path).expanduser()
+    file = local(path)
     try:
         if (suffix := file.suffix.lower()) == ".npz":
             array = _unpack(file, name)

@@ -7,7 +7,8 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from fnn.core.errors import ShapeError, check_int
+from fnn.checks.arguments import check_int
+from fnn.core.errors import ShapeError
 from fnn.core.paths import Tree, describe, flatten
 from fnn.data.rows import check_arrays, fingerprint, permutation
 from fnn.parallel.placement import Placement

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fnn.core.errors import Error, FileError
-from fnn.core.files import PathLike
+from fnn.files import PathLike, local
 
 MAX_BYTES = 2**31
 MAX_CELLS = 2**28
@@ -41,7 +41,7 @@ def opened(path: PathLike, names: Sequence[str]) -> Iterator[Cells]:
     """`names` tell the header from a title above it. A ValueError inside names the file."""
     import duckdb
 
-    file = Path(path).expanduser()
+    file = local(path)
     try:
         with file.open("rb") as raw, tempfile.TemporaryDirectory() as scratch:
             if file.stat().st_size > MAX_BYTES:

@@ -8,7 +8,8 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from fnn.core.errors import ArgumentError, check_choice
+from fnn.checks.arguments import check_choice
+from fnn.core.errors import ArgumentError
 from fnn.core.paths import describe
 
 Split: TypeAlias = tuple[NDArray[Any], NDArray[Any]]

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import shutil
 import struct
 import sys
 import warnings
@@ -14,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fnn.core.errors import FileError
-from fnn.core.files import PathLike, replacing
 from fnn.data.dataset import Split
 from fnn.data.idx import read_idx
+from fnn.files import PathLike, local, replacing
 
 BUNDLED = Path(__file__).with_name("bundled")
 _FILES = ("train-images-idx3", "train-labels-idx1", "t10k-images-idx3", "t10k-labels-idx1")
@@ -74,7 +73,7 @@ def _load(name: str, path: PathLike | None) -> tuple[Split, Split]:
     files = list(zip(_FILES, _CHECKSUMS[name], strict=True))
     if path is None:
         return _splits([_fetch(name, file, checksum) for file, checksum in files], name)
-    arrays = [read_idx(_find(Path(path).expanduser(), file)) for file in _FILES]
+    arrays = [read_idx(_find(local(path), file)) for file in _FILES]
     splits = _splits(arrays, path)
     if tuple(map(_checksum, arrays)) != _CHECKSUMS[name]:
         warnings.warn(f"the files in {path} are not the published {name}", stacklevel=3)
@@ -90,17 +89,19 @@ def _find(folder: Path, file: str) -> Path:
 
 
 def _fetch(name: str, file: str, checksum: str) -> NDArray[Any]:
-    import http.client
-    import urllib.error
-    import urllib.request
-
     import platformdirs
+    import pooch
 
     def checked(path: Path) -> NDArray[Any]:
         if _checksum(array := read_idx(path)) != checksum:
             raise FileError("the file has the wrong checksum")
         return array
 
+    def close_if_failed(response: Any, **_: object) -> None:  # which pooch leaves open
+        if not response.ok:
+            response.close()
+
+    download = pooch.HTTPDownloader(timeout=30, hooks={"response": close_if_failed})
     cache = Path(os.environ.get("FNN_CACHE") or platformdirs.user_cache_dir("fnn"))
     path = cache / name / f"{file}-ubyte.gz"
     try:
@@ -111,13 +112,11 @@ def _fetch(name: str, file: str, checksum: str) -> NDArray[Any]:
         print(f"downloading {url}", file=sys.stderr)
         try:
             with replacing(path) as written:
-                with urllib.request.urlopen(url, timeout=30) as response, written.open("wb") as out:
-                    shutil.copyfileobj(response, out)
+                with written.open("wb") as out:
+                    download(url, out, None)
                 return checked(written)
-        except (FileError, http.client.HTTPException) as error:
+        except FileError as error:
             failures.append(f"\n  {url}: {error.__cause__ or error}")
-            if isinstance(error.__cause__, urllib.error.HTTPError):
-                error.__cause__.close()
     raise FileError(
         f"could not download {name}. Give the path of a folder with its files.{''.join(failures)}"
     )

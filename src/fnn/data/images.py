@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from fnn.core.errors import ArgumentError, FileError, check_int
-from fnn.core.files import PathLike
+from fnn.checks.arguments import check_int
+from fnn.core.errors import ArgumentError, FileError
 from fnn.data.dataset import Dataset, check_classes
+from fnn.files import PathLike, local
 
 MAX_PIXELS = 80_000_000
 MAX_FOLDER_BYTES = 2**34
@@ -37,8 +38,10 @@ def read_image(
     from PIL import Image, ImageOps, UnidentifiedImageError
 
     _check_shape(shape)
+    file = local(path)
     try:
-        with Image.open(Path(path).expanduser(), formats=_FORMATS) as opened:
+        # Given a name, Pillow maps a plain TIFF's pixels with the sizes that it has once rotated.
+        with file.open("rb") as stream, Image.open(stream, formats=_FORMATS) as opened:
             if opened.width * opened.height > MAX_PIXELS:
                 raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
             opened.draft(None, (4 * max(shape),) * 2)  # a large JPEG decodes at a smaller size
@@ -69,7 +72,7 @@ def read_image_folder(path: PathLike, shape: tuple[int, int, int]) -> Dataset:
     any other file that is not named like an image.
     """
     _check_shape(shape)
-    root = Path(path).expanduser()
+    root = local(path)
     if not root.is_dir():
         raise FileError(f"{path} is not a folder")
     folders = {_name(p): p for p in root.iterdir() if p.is_dir() and not _is_litter(p.name)}

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from fnn.core.files import PathLike
 from fnn.data.dataset import Split
 from fnn.data.digits import BUNDLED
 from fnn.data.tables import read_columns
+from fnn.files import PathLike
 
 HOUSING_FEATURES = (
     *("CRIM", "ZN", "INDUS", "CHAS", "NOX", "RM", "AGE"),

@@ -6,7 +6,8 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from fnn.core.errors import ArgumentError, check_int, check_real
+from fnn.checks.arguments import check_int, check_real
+from fnn.core.errors import ArgumentError
 from fnn.data.rows import Rows, check_arrays, permutation
 
 T = TypeVar("T")

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fnn.core.errors import ArgumentError, nearest
-from fnn.core.files import PathLike
 from fnn.data.cells import NUMBER, Cells, opened
 from fnn.data.dataset import FEW, Dataset, Task, check_classes, check_task, folded, from_numbers
+from fnn.files import PathLike
 
 _NO_THOUSANDS = "save it with one decimal mark, and none for thousands"
 _TEXT_FEATURE = ". If the column is no feature, ignore it (in a config, with data.ignore)"

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 
 from fnn.core.context import Buffers, Context, Params
 from fnn.core.errors import ArgumentError, nearest
-from fnn.core.files import PathLike
 from fnn.core.module import Module, bind_and_run
-from fnn.core.paths import Tree, flatten, nest
+from fnn.core.paths import Tree, flatten, nest, refill
 from fnn.core.taps import Taps
+from fnn.export.checking import check
 from fnn.export.function import Function, with_free_batch
 from fnn.export.program import Program
+from fnn.files import PathLike
 from fnn.optim import averaging
 from fnn.store.checkpoints import Checkpoints
 
@@ -50,6 +51,9 @@ def inference(
             Whatever they do not need is left out, weights too.
         averaged: Take the moving average from the checkpoint, instead of its parameters.
 
+    Raises:
+        fnn.Error: The program differs from the model on the example.
+
     >>> model = fnn.nn.Linear(13, 1)
     >>> program = fnn.export.inference(model, model.init(jax.random.key(0)), jnp.ones((1, 13)))
     >>> program.save(folder / "linear.safetensors")
@@ -68,7 +72,8 @@ def inference(
         raise ArgumentError("averaged=True needs checkpoints; pass fnn.optim.averaged(opt_state)")
     # A copy, which a later step that donates its state cannot delete.
     weights = jax.tree.map(jnp.array, {"params": params, "buffers": buffers or {}})
-    inputs = with_free_batch(example if isinstance(example, tuple) else (example,))
+    example = example if isinstance(example, tuple) else (example,)
+    inputs = with_free_batch(example)
 
     def main(arguments: Tree) -> Any:
         given, taps = arguments["weights"], None if outputs is None else Taps()
@@ -81,6 +86,11 @@ def inference(
     function = Function.lower(main, {"weights": weights, "inputs": inputs}, "main", "weights")
     used = {spec["path"] for spec in function.info["inputs"]}
     kept = {path: leaf for path, leaf in flatten(weights).items() if f"weights/{path}" in used}
+
+    def whole(arguments: Tree) -> Any:
+        return main({**arguments, "weights": refill(weights, flatten(arguments["weights"]))})
+
+    check(function, whole, {"weights": nest(kept), "inputs": example}, "inputs")
     return FrozenProgram({"main": function}, nest(kept))
 
 

@@ -49,6 +49,13 @@ class Function:
                 raise ShapeError(
                     f"the model does not work for every batch size: {error}"
                 ) from error
+            except TypeError as error:
+                if "_DimExpr" not in str(error):
+                    raise
+                raise ShapeError(
+                    "a program's batch size is free, so it is no Python integer. Write x.shape[0] "
+                    f"in place of len(x), and do not loop over the batch in Python ({error})."
+                ) from error
             needed = [not (prunable and path.startswith(f"{prunable}/")) for path in specs]
             jaxpr, used = partial_eval.dce_jaxpr(
                 traced.jaxpr, [True] * len(traced.out_avals), needed
@@ -76,20 +83,35 @@ class Function:
         try:
             results = self._compiled(*leaves)
         except Exception as error:
-            if "RESOURCE_EXHAUSTED" in str(error):
+            if "RESOURCE_EXHAUSTED" in str(error) or self._compiles(leaves):
+                error.add_note("in a call of an exported program")
                 raise
-            raise FileError(
-                f"JAX {jax.__version__} cannot run this program, which JAX {self.info['jax']} "
-                f"wrote ({error}). Its weights, signature and text are intact. Export it again "
-                "from the model's code, with fnn.export or `fnn export RUN FILE`."
-            ) from error
+            raise FileError(self._why_not(error)) from error
         paths = [output["path"] for output in self.info["outputs"]]
         return structure.decode(
             self.info["structure"], dict(zip(paths, results, strict=True)).__getitem__
         )
 
+    def _compiles(self, leaves: list[jax.Array]) -> bool:
+        """Whether the program itself is sound, so that a failure comes from how it was called."""
+        shapes = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves]
+        with contextlib.suppress(Exception):
+            return bool(self._compiled.lower(*shapes).compile())
+        return False
+
+    def _why_not(self, error: Exception) -> str:
+        if (platform := jax.export.default_export_platform()) not in PLATFORMS:
+            return f"a program runs on {', '.join(PLATFORMS)}, and this is {platform}"
+        subject = "JAX cannot run this program"
+        if self.info["jax"] != jax.__version__:
+            subject = f"JAX {jax.__version__} cannot run this program of JAX {self.info['jax']}"
+        return (
+            f"{subject} ({error}). Its weights, signature and text are intact. Export it again "
+            "from the model's code, with fnn.export or `fnn export RUN FILE`."
+        )
+
     @functools.cached_property
-    def _compiled(self) -> Callable[..., Any]:
+    def _compiled(self) -> Any:
         return jax.jit(jax.export.deserialize(bytearray(self.code)).call)
 
     def _checked(self, arguments: Tree) -> list[jax.Array]:
@@ -106,6 +128,10 @@ class Function:
             expected[path] = jax.ShapeDtypeStruct(shape, jnp.dtype(spec["dtype"]))
             if path not in given:
                 continue
+            if jax.dtypes.canonicalize_dtype(spec["dtype"]) != spec["dtype"]:
+                raise ArgumentError(
+                    f"this program takes {spec['dtype']}, which needs JAX's jax_enable_x64 setting"
+                )
             if BATCH in spec["shape"] and given[path].ndim == len(shape) - 1:
                 raise ShapeError(
                     f"{path} should have the shape {spec['shape']}; got {given[path].shape}. For "

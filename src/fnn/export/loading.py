@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 
 from fnn.core.errors import FileError
-from fnn.core.files import PathLike
 from fnn.export.frozen import FrozenProgram
 from fnn.export.function import Function
+from fnn.export.program import metadata_of
 from fnn.export.trainable import TrainingProgram
+from fnn.files import PathLike
 from fnn.store import container
 
 KINDS = {kind._kind: kind for kind in (FrozenProgram, TrainingProgram)}
@@ -28,5 +29,5 @@ def load(path: PathLike) -> Any:
         code, text = (np.asarray(contents.tree[part][name]).tobytes() for part in ("code", "text"))
         functions[name] = Function(info, code, text.decode())
     program = KINDS[contents.kind](functions, contents.tree["weights"])
-    program.metadata = contents.info.get("metadata", {})
+    program.metadata = metadata_of(contents.info)
     return program

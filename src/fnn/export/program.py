@@ -1,14 +1,16 @@
 """What both kinds of program share: named functions, weights, and one file."""
 
+import contextlib
+import json
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import numpy as np
 
-from fnn.core.files import PathLike
 from fnn.core.paths import Tree
 from fnn.export.function import Function, signature
-from fnn.store import container
+from fnn.files import PathLike
+from fnn.store import container, values
 
 
 class Program:
@@ -35,7 +37,8 @@ class Program:
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, atomically and with a checksum.
 
-        The dict `metadata` goes with it, as JSON. `fnn export` puts `columns` and `classes` there.
+        The dict `metadata` goes with it: numbers, text, bytes, arrays and containers of them, which
+        come back equal. `fnn export` puts `columns` and `classes` there.
         """
         functions = self._functions.items()
         tree = {
@@ -43,5 +46,20 @@ class Program:
             "code": {name: np.frombuffer(f.code, np.uint8) for name, f in functions},
             "text": {name: np.frombuffer(f.text.encode(), np.uint8) for name, f in functions},
         }
-        info = {"functions": {name: f.info for name, f in functions}, "metadata": self.metadata}
+        info = {"functions": {name: f.info for name, f in functions}, **_stored(self.metadata)}
         container.write(path, container.Contents(self._kind, info, tree))
+
+
+def _stored(metadata: Any) -> dict[str, Any]:
+    """As plain JSON where that is exact, which any reader understands."""
+    typed = values.dumps(metadata, "the metadata", classes=False)
+    with contextlib.suppress(TypeError):
+        if values.dumps(plain := json.loads(json.dumps(metadata)), "the metadata") == typed:
+            return {"metadata": plain}
+    return {"typed_metadata": typed}
+
+
+def metadata_of(info: Mapping[str, Any]) -> Any:
+    if "typed_metadata" in info:
+        return values.loads(info["typed_metadata"])
+    return info.get("metadata", {})

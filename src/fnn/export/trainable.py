@@ -7,9 +7,11 @@ import jax
 import numpy as np
 import optax
 
-from fnn.core.errors import ArgumentError, check_int
+from fnn.checks.arguments import check_int
+from fnn.core.errors import ArgumentError
 from fnn.core.module import Module
 from fnn.core.paths import Selector, Tree, flatten, refill
+from fnn.export.checking import check
 from fnn.export.function import Function, with_free_batch
 from fnn.export.program import Program
 from fnn.train.step import compute_gradients, make_step
@@ -58,7 +60,8 @@ def training(
 ) -> TrainingProgram:
     """Export initialization and `make_step` for cpu, cuda and tpu, with a free batch size.
 
-    `batch` is an example, in which the first axis of every array is the batch.
+    `batch` is an example, in which the first axis of every array is the batch. It raises if the
+    program's metrics on it differ from those of `make_step`.
 
     >>> batch = jnp.ones((4, 13)), jnp.ones(4)
     >>> objective = fnn.supervised(fnn.losses.squared_error)
@@ -86,4 +89,7 @@ def training(
         "startup": Function.lower(startup, seed, "startup"),
         "main": Function.lower(main, arguments, "step"),
     }
+    # An update is no measure of a difference: Adam makes a whole step of rounding noise.
+    given = {"state": jax.jit(startup)(seed), "batch": batch}
+    check(functions["main"], main, given, "batch", lambda path: path.startswith("metrics/"))
     return TrainingProgram(functions, {})

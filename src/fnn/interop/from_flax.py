@@ -16,6 +16,7 @@ from fnn.core.errors import ArgumentError
 from fnn.core.keys import is_key
 from fnn.core.module import Module
 from fnn.core.paths import Tree, flatten, join, nest, refill
+from fnn.interop.versions import import_nnx
 
 # Keywords by which a Linen module is told its mode, and their values in training.
 _MODE_KEYWORDS = {
@@ -51,6 +52,7 @@ def from_nnx(make: Callable[[Any], Any]) -> Module:
         raise ArgumentError(
             "from_nnx takes a function, such as lambda rngs: nnx.Linear(3, 2, rngs=rngs)"
         )
+    import_nnx()
     return FromNNX(_NNXInit(make))
 
 

@@ -8,6 +8,7 @@ import jax
 from fnn.core.context import Context
 from fnn.core.declarations import Buffer
 from fnn.core.module import Module, declared
+from fnn.interop.versions import import_nnx
 
 
 def to_linen(model: Module, *, name: str | None = None) -> Any:
@@ -39,12 +40,15 @@ def _linen_class() -> Any:
     class FnnModel(linen.Module):
         model: Module
 
+        def _fresh_buffers(self) -> Any:
+            return self.model.init_buffers(self.make_rng("params"))
+
         @linen.compact
-        def __call__(self, *args: Any, train: bool, **kwargs: Any) -> Any:
+        def __call__(self, /, *args: Any, train: bool, **kwargs: Any) -> Any:
             params = self.param("model", self.model.init)
             held = None
             if declared(self.model, Buffer):
-                held = self.variable("batch_stats", "model", self.model.init_buffers)
+                held = self.variable("batch_stats", "model", self._fresh_buffers)
             key = self.make_rng("dropout") if self.has_rng("dropout") else None
             if key is None and self.is_initializing():
                 key = self.make_rng("params")
@@ -59,7 +63,7 @@ def _linen_class() -> Any:
 
 @functools.cache
 def _nnx_class() -> Any:
-    from flax import nnx
+    nnx = import_nnx()
 
     def values(tree: Any) -> Any:
         return jax.tree.map(lambda variable: variable[...], tree, is_leaf=is_variable)
@@ -67,11 +71,11 @@ def _nnx_class() -> Any:
     def is_variable(node: Any) -> bool:
         return isinstance(node, nnx.Variable)
 
-    class FnnModel(nnx.Module):
+    class FnnModel(nnx.Module):  # type: ignore[misc, name-defined]
         def __init__(self, model: Module, rngs: Any) -> None:
             self.model = model
-            self.params = nnx.data(jax.tree.map(nnx.Param, model.init(rngs.params())))
-            self.buffers = nnx.data(jax.tree.map(nnx.BatchStat, model.init_buffers()))
+            self.params = nnx.data(jax.tree.map(nnx.Param, model.init(key := rngs.params())))
+            self.buffers = nnx.data(jax.tree.map(nnx.BatchStat, model.init_buffers(key)))
             self.rngs = rngs.dropout.fork()
             self.deterministic = False  # NNX's train() and eval() set this
 

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,11 +14,12 @@ from fnn import nn
 from fnn.core import fields
 from fnn.core.context import Buffers, Params
 from fnn.core.declarations import Buffer, Declaration, Param
+from fnn.core.dtypes import to_array
 from fnn.core.errors import ArgumentError, nearest
-from fnn.core.files import PathLike
 from fnn.core.module import Module, declared
 from fnn.core.paths import check_leaves, flatten, join, nest
 from fnn.core.rewriting import children
+from fnn.files import PathLike
 from fnn.nn.convolution import Conv, ConvTranspose
 from fnn.nn.recurrent import Cell, Recurrent
 from fnn.store.weights import load
@@ -109,7 +109,7 @@ def from_torch(
             flat = arrays[link.path].reshape(*arrays[link.path].shape[: len(link.index)], -1)
             flat[link.index][positions] = part
     params, buffers = (
-        nest({p: jnp.asarray(arrays[p]) for p in declared(model, k)}) for k in (Param, Buffer)
+        nest({p: to_array(arrays[p], p) for p in declared(model, k)}) for k in (Param, Buffer)
     )
     return params, buffers
 

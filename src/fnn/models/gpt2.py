@@ -8,13 +8,17 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from fnn import nn
+from fnn.checks.arguments import check_int, check_real
+from fnn.checks.values import in_range
 from fnn.core.context import Context, Params
-from fnn.core.errors import ArgumentError, ShapeError, check_int, check_real
-from fnn.core.labels import in_range
+from fnn.core.dtypes import to_array
+from fnn.core.errors import ArgumentError, ShapeError
 from fnn.core.module import Module, as_layer, call
 from fnn.core.paths import Tree
 from fnn.init import Normal
 from fnn.interop.torch_weights import Convention
+from fnn.nn.attention import warn_unless_decoded_alike
+from fnn.ops.sums import add_shared
 
 
 class GPT2(Module):
@@ -72,7 +76,7 @@ class GPT2(Module):
         self.norm = nn.LayerNorm(width)
 
     def __call__(self, tokens: ArrayLike) -> jax.Array:
-        x = self._embed(jnp.asarray(tokens), 0)
+        x = self._embed(tokens, 0)
         for block in self.blocks if isinstance(self.blocks, tuple) else [self.blocks]:
             x = block(x)
         return self.tokens.attend(self.norm(x))
@@ -87,21 +91,24 @@ class GPT2(Module):
     @as_layer
     def decode(self, tokens: ArrayLike, cache: Tree) -> tuple[jax.Array, Tree]:
         """The logits after `tokens`, `(batch, vocabulary)`, and the cache that has them in it."""
+        warn_unless_decoded_alike(self)
         if isinstance(self.blocks, tuple):
-            x, cache = self._embed(jnp.asarray(tokens), cache[0].length), list(cache)
+            x, cache = self._embed(tokens, cache[0].length), list(cache)
             for i, block in enumerate(self.blocks):
                 x, cache[i] = block.decode(x, cache[i])
         else:
-            x = self._embed(jnp.asarray(tokens), cache.length[0])
+            x = self._embed(tokens, cache.length[0])
             x, cache = self.blocks.scan(lambda block, x, own: block.decode(x, own), x, cache)
         return self.tokens.attend(self.norm(x[:, -1])), cache
 
-    def _embed(self, tokens: jax.Array, start: ArrayLike) -> jax.Array:
+    def _embed(self, tokens: ArrayLike, start: ArrayLike) -> jax.Array:
+        tokens = to_array(tokens, "tokens")
         if tokens.ndim < 1 or not 0 < tokens.shape[-1] <= self.positions.count:
             raise ShapeError(
                 f"expected ids of shape (batch, 1 to {self.positions.count}); got {tokens.shape}"
             )
-        return self.drop(self.tokens(tokens) + self.positions(start + jnp.arange(tokens.shape[-1])))
+        places = self.positions(start + jnp.arange(tokens.shape[-1]))
+        return self.drop(add_shared(self.tokens(tokens), places))
 
 
 def generate(
@@ -125,7 +132,7 @@ def generate(
     >>> fnn.models.generate(model, params, jnp.array([[1, 2]]), 5, key=key, top_k=10).shape
     (1, 5)
     """
-    prompt = jnp.asarray(prompt)
+    prompt = to_array(prompt, "the prompt")
     if prompt.ndim != 2 or prompt.shape[1] + check_int("steps", steps) - 1 > model.positions.count:
         raise ShapeError(
             f"expected a prompt (batch, length) that fits, with {steps} more tokens, in the "

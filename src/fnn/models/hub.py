@@ -9,7 +9,7 @@ import numpy as np
 
 from fnn.core.context import Buffers, Params
 from fnn.core.errors import ArgumentError, FileError, import_extra
-from fnn.core.files import PathLike
+from fnn.files import PathLike, local
 from fnn.interop.torch_weights import from_torch
 from fnn.models.gpt2 import GPT2
 from fnn.models.resnet import ResNet
@@ -76,10 +76,10 @@ def _gpt2_tensors(tensors: dict[str, Any]) -> dict[str, Any]:
 
 
 def _file(name: PathLike, file: str) -> Path:
-    if isinstance(name, os.PathLike) or Path(name).expanduser().is_dir():
-        if not Path(name, file).expanduser().is_file():
+    if (folder := local(name)).is_dir() or isinstance(name, os.PathLike):
+        if not (folder / file).is_file():
             raise FileError(f"{name} is not a folder that holds {file}")
-        return Path(name, file).expanduser()
+        return folder / file
     huggingface_hub = import_extra(
         "huggingface_hub", "pretrained", f"{name} is no folder, and fetching it"
     )

@@ -6,7 +6,7 @@ import jax
 from jax.typing import ArrayLike
 
 from fnn import nn
-from fnn.core.errors import check_int
+from fnn.checks.arguments import check_int
 from fnn.core.module import Module
 from fnn.init import Normal
 from fnn.interop.torch_weights import Convention

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from fnn.checks.arguments import check_real
 from fnn.core.dtypes import floating, widened
-from fnn.core.errors import check_real
 from fnn.core.module import Module
 
 

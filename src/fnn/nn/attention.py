@@ -1,20 +1,24 @@
 """Multi-head attention."""
 
 import dataclasses
+import warnings
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
+from fnn.checks.arguments import check_choice, check_int, check_real
+from fnn.checks.values import nan_unless, require
 from fnn.core.declarations import Initializer
 from fnn.core.effects import is_training, next_key
-from fnn.core.errors import ArgumentError, ShapeError, check_choice, check_int, check_real
-from fnn.core.labels import nan_unless, require
+from fnn.core.errors import ArgumentError, ShapeError
 from fnn.core.module import Module, as_layer
 from fnn.init import Xavier
 from fnn.nn.dropout import check_rate
 from fnn.nn.linear import Linear
-from fnn.ops.attending import Algorithm, attention, check_mask, rotary
+from fnn.nn.padding import in_context, in_new_positions, in_sequence
+from fnn.ops.attending import Algorithm, attention, rotary
+from fnn.ops.masks import joined
 
 
 @jax.tree_util.register_dataclass
@@ -103,14 +107,20 @@ class MultiHeadAttention(Module):
         Masks are True where attention is allowed, the opposite of `torch.nn.MultiheadAttention`'s.
         `mask` is `(..., heads, queries, keys)`, where any axis may be 1, and `key_mask`, which
         marks the real tokens, is `(..., keys)`. `positions` replaces 0, 1, 2, ... in rotary
-        positions.
+        positions. What lies at a position that no query attends to, NaN included, reaches no
+        other position's output and no gradient.
         """
         if self.rotary_base and context is not None:
             raise ArgumentError("rotary positions are for self-attention; this call has a context")
         if positions is not None and not self.rotary_base:
             raise ArgumentError("positions have no effect without rotary_base")
+        if context is None:
+            x, spoilt = in_sequence(x, mask, key_mask)
+        else:
+            x, context, spoilt = *in_context(x, context, mask, key_mask), None
         q, k, v = self._project(x, x if context is None else context, positions)
-        return self._attend(q, k, v, mask, key_mask, self.causal, self.algorithm)
+        y = self._attend(q, k, v, mask, key_mask, self.causal, self.algorithm)
+        return y if spoilt is None else y + spoilt
 
     def init_cache(self, batch: int, capacity: int, dtype: DTypeLike = jnp.float32) -> KVCache:
         """An empty cache for `decode`, with room for `capacity` positions."""
@@ -125,12 +135,14 @@ class MultiHeadAttention(Module):
 
         `key_mask` is `(batch, capacity)`. A full cache raises; under `jax.jit` it gives NaN.
         """
+        warn_unless_decoded_alike(self)
         if not self.causal:
             raise ArgumentError("decoding from a cache needs causal=True")
         if jnp.ndim(x) != 3 or jnp.shape(x)[0] != cache.keys.shape[0]:
             raise ShapeError(f"expected ({cache.keys.shape[0]}, new, features); got {jnp.shape(x)}")
         positions, capacity = cache.length + jnp.arange(jnp.shape(x)[1]), cache.keys.shape[1]
         fits = require(positions < capacity, positions, "the cache has no room for position {}")
+        x = in_new_positions(x, cache.length, capacity, key_mask)
         q, k, v = self._project(x, x, positions)
         keys, values = (
             jax.lax.dynamic_update_slice_in_dim(old, new.astype(old.dtype), cache.length, 1)
@@ -167,12 +179,22 @@ class MultiHeadAttention(Module):
         algorithm: Algorithm,
     ) -> jax.Array:
         if key_mask is not None:
-            real = check_mask(key_mask, k.shape[:-2])[..., None, None, :]
             scores = (*q.shape[:-3], self.heads, q.shape[-3], k.shape[-3])
-            mask = real if mask is None else real & check_mask(mask, scores)
+            mask = joined(mask, key_mask, scores)
         rate = self.dropout if is_training(self) else 0.0
         key = next_key(self) if rate else None
         y = attention(
             q, k, v, mask=mask, causal=causal, dropout=rate, dropout_key=key, algorithm=algorithm
         )
         return self.out(jax.lax.collapse(y, -2))
+
+
+def warn_unless_decoded_alike(layer: Module) -> None:
+    """`decode` does not go through `__call__`, so a subclass that changes one needs the other."""
+    nearest = next(kind for kind in type(layer).__mro__ if {"__call__", "decode"} & {*vars(kind)})
+    if "decode" not in vars(nearest):
+        warnings.warn(
+            f"{nearest.__name__} overrides __call__ and not decode, so decoding runs the formula "
+            "of its base class. Override decode too.",
+            stacklevel=1,
+        )

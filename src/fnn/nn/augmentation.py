@@ -4,8 +4,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from fnn.checks.arguments import check_int
+from fnn.core.dtypes import to_array
 from fnn.core.effects import is_training, next_key
-from fnn.core.errors import ArgumentError, ShapeError, check_int
+from fnn.core.errors import ArgumentError, ShapeError
 from fnn.core.module import Module
 
 
@@ -64,7 +66,7 @@ class RandomFlip(Module):
 
 
 def _images(images: ArrayLike) -> jax.Array:
-    if (x := jnp.asarray(images)).ndim != 4:
+    if (x := to_array(images)).ndim != 4:
         raise ShapeError(
             f"expected images of shape (batch, height, width, channels); got {x.shape}"
         )

@@ -6,9 +6,10 @@ from typing import Any
 
 import jax
 
+from fnn.checks.arguments import check_int
 from fnn.core.context import Context, Params
 from fnn.core.declarations import Declaration, Initializer, stacked_axes
-from fnn.core.errors import ArgumentError, ShapeError, check_int
+from fnn.core.errors import ArgumentError, ShapeError
 from fnn.core.module import Module, as_layer
 from fnn.core.paths import Tree, describe
 from fnn.core.wrapper import ForwardingWrapper, Pure, Wrapper
@@ -112,7 +113,7 @@ class Repeat(Wrapper):
             )
             return (last, ys), Context(train=ctx.train, key=key, buffers=buffers), taps
 
-        result: tuple[Tree, Tree] = self._through(scanned, fn)
+        result: tuple[Tree, Tree] = self._through(scanned, fn, self.count)
         return result
 
     def _fnn_lift(self, declaration: Declaration) -> Declaration:

@@ -8,12 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
+from fnn.checks.arguments import check_choice, check_int
 from fnn.core.declarations import Initializer, param
 from fnn.core.dtypes import floating
-from fnn.core.errors import ArgumentError, check_choice, check_int
+from fnn.core.errors import ArgumentError
 from fnn.core.module import Module
 from fnn.init import Constant, Kaiming
 from fnn.ops.convolution import Algorithm, conv
+from fnn.ops.sums import add_shared
 from fnn.ops.transposed import conv_transpose
 from fnn.ops.windows import Padding, Sizes, check_padding, per_axis
 
@@ -78,7 +80,7 @@ class Conv(Module):
             groups=self.groups,
             algorithm=self.algorithm,
         )
-        return y if self.bias is None else y + self.bias.astype(x.dtype)
+        return add_shared(y, self.bias)
 
     def _operation(self) -> Callable[..., jax.Array]:
         return conv

@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from fnn.checks.arguments import check_real
 from fnn.core.dtypes import floating
 from fnn.core.effects import is_training, next_key
-from fnn.core.errors import ArgumentError, check_real
+from fnn.core.errors import ArgumentError
 from fnn.core.module import Module
 
 

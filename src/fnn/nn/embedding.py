@@ -4,10 +4,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
+from fnn.checks.arguments import check_int
+from fnn.checks.values import in_range
 from fnn.core.declarations import Initializer, param
-from fnn.core.dtypes import floating
-from fnn.core.errors import ShapeError, check_int
-from fnn.core.labels import in_range
+from fnn.core.dtypes import floating, is_half, to_array, widened
+from fnn.core.errors import ShapeError
 from fnn.core.module import Module, as_layer
 from fnn.core.paths import describe
 from fnn.init import Normal
@@ -38,12 +39,15 @@ class Embedding(Module):
         self.weight = param((count, features), weight_init, dtype=dtype)
 
     def __call__(self, ids: ArrayLike) -> jax.Array:
-        ids = jnp.asarray(ids)
+        ids = to_array(ids, "ids")
         if not jnp.issubdtype(ids.dtype, jnp.integer):
             raise ShapeError(f"expected integer ids; got {describe(ids)}")
         ids = ids.astype(jnp.promote_types(ids.dtype, jnp.int32))
         in_range(ids, self.count, "id")
-        return self.weight.at[ids].get(mode="fill", wrap_negative_indices=False)
+        # Widened, so that the gradient of a frequent id is summed in float32.
+        table = widened(self.weight) if is_half(self.weight.dtype) else self.weight
+        rows = table.at[ids].get(mode="fill", wrap_negative_indices=False)
+        return rows.astype(self.weight.dtype)
 
     @as_layer
     def attend(self, x: ArrayLike) -> jax.Array:

@@ -4,13 +4,14 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
+from fnn.checks.arguments import check_int
 from fnn.core.declarations import Initializer, param
 from fnn.core.dtypes import floating
-from fnn.core.errors import check_int
 from fnn.core.module import Module
 from fnn.init import Constant, Xavier
 from fnn.ops.convolution import check_channels
 from fnn.ops.products import dense
+from fnn.ops.sums import add_shared
 
 
 class Linear(Module):
@@ -40,7 +41,8 @@ class Linear(Module):
         self.bias = param((out_features,), bias_init, dtype=dtype) if bias else None
 
     def __call__(self, x: ArrayLike) -> jax.Array:
-        x = floating(x, self.weight.dtype)
+        return self._affine(floating(x, self.weight.dtype), self.weight)
+
+    def _affine(self, x: jax.Array, weight: jax.Array) -> jax.Array:
         check_channels(x.shape, self.in_features)
-        y = dense(x, self.weight.astype(x.dtype))
-        return y if self.bias is None else y + self.bias.astype(x.dtype)
+        return add_shared(dense(x, weight.astype(x.dtype)), self.bias)

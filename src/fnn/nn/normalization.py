@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
+from fnn.checks.arguments import check_int, check_real
 from fnn.core.declarations import Buffer, Initializer, param
 from fnn.core.dtypes import floating, widened
 from fnn.core.effects import is_training
-from fnn.core.errors import ArgumentError, ShapeError, check_int, check_real
+from fnn.core.errors import ArgumentError, ShapeError
 from fnn.core.module import Module
 from fnn.init import Constant
 from fnn.ops.convolution import check_channels
@@ -180,7 +181,10 @@ class BatchNorm(Norm):
 
     def _normalize(self, x: jax.Array) -> jax.Array:
         if not is_training(self):
-            return self._affine((x - self.mean.value) * jax.lax.rsqrt(self.var.value + self.eps))
+            scale = jax.lax.rsqrt(
+                self.var.value.astype(jnp.result_type(x, self.var.dtype)) + self.eps
+            )
+            return self._affine((x - self.mean.value) * scale)
         count = math.prod(x.shape[:-1]) * (replica_count(self.axis_name) if self.axis_name else 1)
         if count in (0, 1):
             raise ShapeError(

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from fnn.core.dtypes import floating
+from fnn.core.dtypes import floating, to_array
 from fnn.core.errors import ShapeError
 from fnn.core.module import Module
 from fnn.ops.pooling import avg_pool, check_pool_padding, max_pool
@@ -128,7 +128,7 @@ class GlobalMaxPool(Module):
     """
 
     def __call__(self, x: ArrayLike) -> jax.Array:
-        return first_max(_positions(jnp.asarray(x)), 1)
+        return first_max(_positions(to_array(x)), 1)
 
 
 def first_max(x: jax.Array, axis: int) -> jax.Array:

@@ -6,14 +6,17 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
+from fnn.checks.arguments import check_int
+from fnn.checks.values import in_range, nan_unless
 from fnn.core.declarations import Initializer
-from fnn.core.dtypes import floating
-from fnn.core.errors import ShapeError, check_int
-from fnn.core.labels import in_range, nan_unless
+from fnn.core.dtypes import floating, to_array
+from fnn.core.errors import ShapeError
 from fnn.core.module import Module, as_layer
 from fnn.core.paths import Tree, describe
 from fnn.init import Uniform
 from fnn.nn.linear import Linear
+from fnn.nn.lora import LoRALinear
+from fnn.nn.stepping import step_by_step
 from fnn.ops import recurrence
 from fnn.ops.backward import Arrays
 
@@ -55,18 +58,11 @@ class Cell(Module):
         """Run over `(time, batch, in_features)`. A step that is not `real` keeps the state."""
         gates, hidden = self.input(x), self.hidden  # the input's product is outside the scan
         start = self._start(state, gates[0])
-        if type(hidden) is Linear:
-            weight = hidden.weight.astype(gates.dtype)
-            bias = (
-                jnp.zeros_like(weight[0])
-                if hidden.bias is None
-                else hidden.bias.astype(gates.dtype)
-            )
-            outputs, *last = recurrence.hoisted(
-                self._update, self._summed, weight, bias, gates, real, start, reverse
-            )
-        else:
-            outputs, *last = recurrence.plain(self._update, hidden, gates, real, start, reverse)
+        weight = hidden.weight.astype(gates.dtype)
+        bias = jnp.zeros_like(weight[0]) if hidden.bias is None else hidden.bias.astype(gates.dtype)
+        outputs, *last = recurrence.hoisted(
+            self._update, self._summed, weight, bias, gates, real, start, reverse
+        )
         return outputs, self._state(last)
 
     def _start(self, state: Tree, gates: jax.Array) -> Arrays:
@@ -118,6 +114,20 @@ class GRUCell(Cell):
         return [keep * state[0] + (1 - keep) * jnp.tanh(x[2] + reset * h[2])]
 
 
+def _run(
+    cell: Module, x: jax.Array, state: Tree, real: jax.Array, reverse: bool
+) -> tuple[jax.Array, Tree]:
+    """The fast scan has the cell's formula built in, so it is for cells that are as they came."""
+    if (
+        isinstance(cell, Cell)
+        and type(cell).__call__ is Cell.__call__
+        and {type(cell.input), type(cell.hidden)} <= {Linear, LoRALinear}
+        and not cell.hidden._fnn_settings.precision
+    ):
+        return cell._scan(x, state, real, reverse)
+    return step_by_step(cell, x, state, real, reverse)
+
+
 class Recurrent(Module):
     _cell: ClassVar[type[Cell]]
 
@@ -155,19 +165,19 @@ class Recurrent(Module):
         x = x.swapaxes(0, 1)
         real = jnp.ones((*x.shape[:2], 1), bool)
         if lengths is not None:
-            lengths = jnp.asarray(lengths)
+            lengths = to_array(lengths, "lengths")
             if lengths.shape != x.shape[1:2] or not jnp.issubdtype(lengths.dtype, jnp.integer):
                 raise ShapeError(f"expected {x.shape[1]} integer lengths; got {describe(lengths)}")
             valid = in_range(lengths, len(x) + 1, "length")[:, None]
             real = (jnp.arange(len(x))[:, None, None] < lengths[:, None]) | ~valid
             x = nan_unless(valid, jnp.where(real, x, 0))
         if self.backward is None:
-            outputs, state = self.forward._scan(x, state, real, False)
+            outputs, state = _run(self.forward, x, state, real, False)
             return jnp.where(real, outputs, 0).swapaxes(0, 1), state
         if state is not None and not (isinstance(state, tuple) and len(state) == 2):
             raise ShapeError("with both directions, the state is a pair: (forward, backward)")
-        ahead, first = self.forward._scan(x, state and state[0], real, False)
-        back, second = self.backward._scan(x, state and state[1], real, True)
+        ahead, first = _run(self.forward, x, state and state[0], real, False)
+        back, second = _run(self.backward, x, state and state[1], real, True)
         outputs = jnp.where(real, jnp.concatenate([ahead, back], -1), 0)
         return outputs.swapaxes(0, 1), (first, second)
 

@@ -4,9 +4,9 @@ import math
 from typing import TypeVar
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from fnn.core.dtypes import to_array
 from fnn.core.errors import ShapeError
 from fnn.core.module import Module
 
@@ -21,7 +21,7 @@ class Flatten(Module):
     """
 
     def __call__(self, x: ArrayLike) -> jax.Array:
-        x = jnp.asarray(x)
+        x = to_array(x)
         if x.ndim < 2:
             raise ShapeError(f"expected an input of shape (batch, ...); got {x.shape}")
         return x.reshape(x.shape[0], math.prod(x.shape[1:]))

@@ -9,8 +9,9 @@ import numpy as np
 from jax.typing import ArrayLike
 from numpy.typing import NDArray
 
-from fnn.core.dtypes import floating, widened
-from fnn.core.errors import ShapeError, check_choice
+from fnn.checks.arguments import check_choice
+from fnn.core.dtypes import floating, is_half, to_array, widened
+from fnn.core.errors import ShapeError
 from fnn.core.module import Module
 from fnn.nn.pooling import first_max
 from fnn.ops.windows import Sizes, per_axis
@@ -56,7 +57,7 @@ class AdaptiveMaxPool(AdaptivePool):
     """
 
     def __call__(self, x: ArrayLike) -> jax.Array:
-        y = jnp.asarray(x)
+        y = to_array(x)
         for axis, (cells, _) in reversed([*enumerate(self._bins(y), 1)]):
             y = first_max(jnp.take(y, cells, axis), axis + 1)
         return y
@@ -75,15 +76,16 @@ class Upsample(Module):
         self.method = method
 
     def __call__(self, x: ArrayLike) -> jax.Array:
-        x = jnp.asarray(x)
+        x = to_array(x)
         scales = _for_axes(self.scale, x)
         if self.method == "linear":
             size = (n * scale for n, scale in zip(x.shape[1:-1], scales, strict=True))
             y = jax.image.resize(widened(x), (x.shape[0], *size, x.shape[-1]), "linear")
             return jnp.asarray(y, floating(x).dtype)
+        y = widened(x) if is_half(x.dtype) else x  # in which the gradient is summed
         for axis, scale in enumerate(scales, 1):
-            x = jnp.repeat(x, scale, axis)
-        return x
+            y = jnp.repeat(y, scale, axis)
+        return y.astype(x.dtype)
 
 
 def _sizes(name: str, value: Sizes) -> int | tuple[int, ...]:

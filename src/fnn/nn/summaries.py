@@ -11,6 +11,7 @@ from fnn.core.context import Context
 from fnn.core.declarations import Buffer, Param
 from fnn.core.module import Module, bind_and_run, declared
 from fnn.core.paths import describe, nest
+from fnn.core.reprs import titled
 from fnn.core.rewriting import modules
 from fnn.core.taps import Taps
 
@@ -76,7 +77,7 @@ def summary(model: Module, /, *args: Any, **kwargs: Any) -> Summary:
     params, buffers = declared(model, Param), declared(model, Buffer)
     kinds: dict[str, list[str]] = {}
     for path, layer in modules(model):
-        kinds.setdefault(path, []).append(type(layer).__name__)
+        kinds.setdefault(path, []).append(titled(layer))
     arrays: dict[str, list[str]] = {path: [] for path in kinds}
     counts = dict.fromkeys(kinds, 0)
     for path, item in (params | buffers).items():

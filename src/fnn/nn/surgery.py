@@ -14,8 +14,8 @@ from fnn.core.dtypes import Precision
 from fnn.core.effects import binding_of
 from fnn.core.errors import ArgumentError, EffectError
 from fnn.core.module import Module, bind_and_run
-from fnn.core.paths import Selector, join
-from fnn.core.rewriting import changed, rebuilt, rewrite_at, subtrees
+from fnn.core.paths import Selector, join, named_exactly
+from fnn.core.rewriting import modules, rebuilt, rewrite_at, subtrees
 from fnn.core.taps import Taps
 from fnn.core.wrapper import ForwardingWrapper, Pure
 
@@ -47,7 +47,8 @@ def evaluating(model: M, selector: Selector | None = None) -> M:
 
     >>> model = fnn.evaluating(fnn.models.ResNet(18), "!fc")
     """
-    return rewrite_at(model, subtrees(model, selector), lambda m: changed(m, _fnn_evaluating=True))
+    paths = subtrees(model, selector)
+    return rewrite_at(model, paths, lambda layer: rebuilt(layer, vars(layer), evaluating=True))
 
 
 def with_precision(
@@ -56,60 +57,73 @@ def with_precision(
     *,
     compute: DTypeLike,
     params: DTypeLike = jnp.float32,
-    output: DTypeLike = jnp.float32,
+    output: DTypeLike | None = None,
 ) -> M:
     """`model`, or its selected layers, under one policy of float types.
 
     Parameters are stored as `params`. They and the float arguments of every layer are cast to
-    `compute`, and the results to `output`. Norms, softmaxes and losses stay in at least float32.
-    With `compute=float16`, a TrainState scales the loss dynamically.
+    `compute`, and the results to `output`, which is float32 unless `compute` is wider. Norms,
+    softmaxes, losses and the sums of gradients over positions stay in at least float32. With
+    `compute=float16`, a TrainState scales the loss dynamically.
 
     >>> model = fnn.with_precision(fnn.models.LeNet(), compute=jnp.bfloat16)
     """
+    if output is None:
+        output = compute if jnp.dtype(compute).itemsize > 4 else jnp.float32
     policy = Precision(jnp.dtype(params), jnp.dtype(compute), jnp.dtype(output))
     if not all(jnp.issubdtype(dtype, jnp.floating) for dtype in vars(policy).values()):
         raise ArgumentError(f"a precision policy is made of float types; got {policy}")
 
-    def stored(_: str, item: Any) -> Any:
+    def stored(_: str, item: Any, own: Precision | None = None) -> Any:
         if isinstance(item, Module):
-            inner = {k: v for k, v in vars(item).items() if k != "_fnn_precision"}
-            return rebuilt(type(item), dict(fields.transform(inner, stored)))
+            return rebuilt(item, fields.transform(vars(item), stored), precision=own)
         if isinstance(item, Param) and jnp.issubdtype(item.dtype, jnp.floating):
             return Param(item.shape, item.init, dtype=policy.params)
         return item
 
     paths = subtrees(model, selector)
-    return rewrite_at(model, paths, lambda layer: changed(stored("", layer), _fnn_precision=policy))
+    return rewrite_at(model, paths, lambda layer: stored("", layer, policy))
 
 
 def capture(model: Module, selector: Selector) -> Module:
     """A model with the same parameters, which returns `(output, {path: a layer's output})`.
 
     A layer that is called several times gives a list, and one inside `Repeat` a stacked array.
+    A layer and one within it can both be named. Of the inner layers that only a wildcard picks,
+    those that cannot be seen are left out.
 
     >>> model = fnn.capture(fnn.models.LeNet(), "conv*")
     >>> logits, seen = jax.jit(model.apply)(model.init(jax.random.key(0)), jnp.ones((1, 28, 28, 1)))
     >>> seen["conv2"].shape
     (1, 8, 8, 50)
     """
-    return Capture(model, frozenset(subtrees(model, selector)))
+    paths = {path for path, _ in modules(model) if path}
+    outermost = subtrees(model, selector)
+    named = frozenset(named_exactly(paths, selector) if selector else ())
+    literal = named.intersection([selector] if isinstance(selector, str) else selector or ())
+    return Capture(model, literal | outermost, named)
 
 
 class Capture(ForwardingWrapper):
-    def __init__(self, layer: Module, paths: frozenset[str]) -> None:
+    """Returns the outputs at `paths`, and those at `_optional` that it can see."""
+
+    _optional: frozenset[str] = frozenset()
+
+    def __init__(self, layer: Module, paths: frozenset[str], optional: frozenset[str]) -> None:
         super().__init__(layer)
-        self.paths = paths
+        self.paths, self._optional = paths, optional
 
     def _around(self, fn: Callable[[Any], Any]) -> Any:
         binding = binding_of(self)
-        wanted = {join(binding.full_path, path): path for path in self.paths}
+        wanted = {join(binding.full_path, path): path for path in self.paths | self._optional}
         taps = Taps(wanted)
 
         def tapped(_: Pure, params: Params, ctx: Context) -> tuple[Any, Context, list[Any]]:
             return *bind_and_run(self.layer, params, ctx, fn, taps=taps, outer=binding), []
 
         output, seen = self._through(tapped, fn), taps.by_path()
-        for path in sorted(taps.hidden | (wanted.keys() - seen.keys())):
+        found = {wanted[path]: value for path, value in seen.items() if path not in taps.hidden}
+        for path in sorted(join(binding.full_path, path) for path in self.paths - found.keys()):
             why = "runs inside a JAX transform" if path in taps.hidden else "was not called"
             raise EffectError(f"cannot capture {path}, which {why}")
-        return output, {wanted[path]: value for path, value in seen.items()}
+        return output, found

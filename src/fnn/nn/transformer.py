@@ -11,10 +11,11 @@ from fnn.core.dtypes import floating
 from fnn.core.module import Module, as_layer
 from fnn.init import Xavier
 from fnn.nn.activations import GELU
-from fnn.nn.attention import KVCache, MultiHeadAttention
+from fnn.nn.attention import KVCache, MultiHeadAttention, warn_unless_decoded_alike
 from fnn.nn.dropout import Dropout
 from fnn.nn.linear import Linear
 from fnn.nn.normalization import LayerNorm
+from fnn.nn.padding import in_new_positions, in_sequence
 from fnn.ops.attending import Algorithm
 
 
@@ -75,11 +76,11 @@ class TransformerBlock(Module):
         key_mask: ArrayLike | None = None,
         positions: ArrayLike | None = None,
     ) -> jax.Array:
-        x = floating(x)
+        x, spoilt = in_sequence(floating(x), mask, key_mask)
         normed = self.norm1(x) if self.norm_first else x
-        return self._finish(
-            x, self.attention(normed, mask=mask, key_mask=key_mask, positions=positions)
-        )
+        attended = self.attention(normed, mask=mask, key_mask=key_mask, positions=positions)
+        y = self._finish(x, attended)
+        return y if spoilt is None else y + spoilt
 
     def init_cache(self, batch: int, capacity: int, dtype: DTypeLike = jnp.float32) -> KVCache:
         """An empty cache for `decode`."""
@@ -90,7 +91,10 @@ class TransformerBlock(Module):
         self, x: ArrayLike, cache: KVCache, *, key_mask: ArrayLike | None = None
     ) -> tuple[jax.Array, KVCache]:
         """The block's output for the next positions. See `MultiHeadAttention.decode`."""
+        warn_unless_decoded_alike(self)
         x = floating(x)
+        if isinstance(cache, KVCache):
+            x = in_new_positions(x, cache.length, cache.keys.shape[1], key_mask)
         normed = self.norm1(x) if self.norm_first else x
         attended, cache = self.attention.decode(normed, cache, key_mask=key_mask)
         return self._finish(x, attended), cache

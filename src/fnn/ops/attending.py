@@ -8,9 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from fnn.core.dtypes import floating, widened
-from fnn.core.errors import ArgumentError, ShapeError, check_choice, check_real
-from fnn.core.paths import describe
+from fnn.checks.arguments import check_choice, check_real
+from fnn.checks.values import nan_unless
+from fnn.core.dtypes import floating, to_array, widened
+from fnn.core.errors import ArgumentError, ShapeError
+from fnn.ops.masks import read_mask, set_aside
 
 Algorithm: TypeAlias = Literal["auto", "cudnn"]
 
@@ -35,7 +37,9 @@ def attention(
         query: `(..., queries, heads, size)`. The result has this shape.
         key, value: `(..., keys, kv_heads, size)`, where `kv_heads` divides `heads`.
         mask: True where a query may attend. It has every axis of `(..., heads, queries, keys)`,
-            any of which may be 1. A query that may attend to nothing gives zeros.
+            any of which may be 1. A query that may attend to nothing gives zeros. What a query
+            may not attend to has no effect on it, even if it is NaN. Negative integers, which
+            look additive, raise, or give NaN under `jax.jit`.
         causal: Query `i` attends to the keys up to `i`.
         algorithm: "cudnn" asks for cuDNN's fused kernel, which needs a GPU and half precision, and
             takes no dropout. An exported program never uses it.
@@ -49,26 +53,26 @@ def attention(
     k, v = jnp.asarray(key, q.dtype), jnp.asarray(value, q.dtype)
     _check_shapes(q, k, v, causal)
     scores = (*q.shape[:-3], q.shape[-2], q.shape[-3], k.shape[-3])
-    allowed = None if mask is None else check_mask(mask, scores)
+    allowed, valid = (None, None) if mask is None else read_mask(mask, scores)
     if check_real("dropout", dropout, 0, 1) and (dropout_key is None or dropout == 1):
         raise ArgumentError("dropout must be below 1, and needs a dropout_key")
 
+    spoilt = None
+    if causal or allowed is not None:
+        q, k, v, spoilt = set_aside(q, k, v, allowed, causal)
+
+    y: jax.Array
     if algorithm == "cudnn" and not any(map(jax.export.is_symbolic_dim, q.shape)):
         if dropout or jax.default_backend() != "gpu":
             raise ArgumentError("algorithm='cudnn' needs an NVIDIA GPU, and takes no dropout")
-        full = None if allowed is None else jnp.broadcast_to(allowed, scores)
-        if causal and full is not None:
-            full = jnp.tril(full)
-        y: jax.Array = jax.nn.dot_product_attention(
-            q, k, v, mask=full, is_causal=causal, implementation="cudnn"
-        )
-        return y if full is None else jnp.where(full.any(-1).swapaxes(-1, -2)[..., None], y, 0)
-
-    kept = None
-    if dropout and dropout_key is not None:
+        y = _fused(q, k, v, None if allowed is None else jnp.broadcast_to(allowed, scores), causal)
+    elif dropout and dropout_key is not None:
         kept = jax.random.bernoulli(dropout_key, jnp.float32(1 - dropout), scores)
-    y = _lowered(q, k, v, allowed, kept, causal)
-    return y / (1 - dropout) if dropout else y
+        y = _lowered(q, k, v, allowed, kept, causal) / (1 - dropout)
+    else:
+        y = _lowered(q, k, v, allowed, None, causal)
+    y = y if spoilt is None else y + spoilt
+    return y if valid is None else nan_unless(valid, y)
 
 
 def rotary(x: ArrayLike, positions: ArrayLike, *, base: float = 10_000.0) -> jax.Array:
@@ -79,7 +83,7 @@ def rotary(x: ArrayLike, positions: ArrayLike, *, base: float = 10_000.0) -> jax
     >>> fnn.ops.rotary(jnp.ones((10, 4, 8)), jnp.arange(10)).shape
     (10, 4, 8)
     """
-    x, positions = floating(x), jnp.asarray(positions)
+    x, positions = floating(x), to_array(positions, "positions")
     if x.ndim < 3 or x.shape[-1] % 2 or positions.shape[-1:] != x.shape[-3:-2]:
         raise ShapeError(
             f"expected (..., length, heads, an even size) and positions (..., length); got "
@@ -93,18 +97,15 @@ def rotary(x: ArrayLike, positions: ArrayLike, *, base: float = 10_000.0) -> jax
     return jnp.concatenate(turned, -1).astype(x.dtype)
 
 
-def check_mask(mask: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
-    """A boolean mask with all the axes of `shape`. With fewer, it is unclear which are meant."""
-    mask = jnp.asarray(mask)
-    fits = mask.ndim == len(shape) and all(
-        n in (1, m) for n, m in zip(mask.shape, shape, strict=True)
+def _fused(
+    q: jax.Array, k: jax.Array, v: jax.Array, allowed: jax.Array | None, causal: bool
+) -> jax.Array:
+    if causal and allowed is not None:
+        allowed = jnp.tril(allowed)
+    y: jax.Array = jax.nn.dot_product_attention(
+        q, k, v, mask=allowed, is_causal=causal, implementation="cudnn"
     )
-    if not fits or jnp.issubdtype(mask.dtype, jnp.inexact):
-        raise ShapeError(
-            f"expected a boolean mask of shape {shape}, in which any axis may be 1; "
-            f"got {describe(mask)}"
-        )
-    return mask.astype(bool)
+    return y if allowed is None else jnp.where(allowed.any(-1).swapaxes(-1, -2)[..., None], y, 0)
 
 
 def plain(

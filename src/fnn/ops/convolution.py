@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from fnn.core.dtypes import widened
-from fnn.core.errors import ShapeError, check_choice, check_int
+from fnn.checks.arguments import check_choice, check_int
+from fnn.core.dtypes import narrowed, widened
+from fnn.core.errors import ShapeError
 from fnn.ops import bilinear, conv_direct, conv_transformed
 from fnn.ops.windows import Padding, Sizes, Windows, nominal
 
@@ -64,7 +65,7 @@ def prepare(
     """Check the arguments of a convolution, and bring its operands to one type."""
     check_choice("algorithm", algorithm, ["auto", "direct"])
     dtype = jnp.result_type(x, weight)
-    x, weight = jnp.asarray(x, dtype), jnp.asarray(weight, dtype)
+    x, weight = (narrowed(a, dtype, "a convolution") for a in (x, weight))
     if weight.ndim < 3 or weight.shape[-1] % check_int("groups", groups):
         raise ShapeError(
             f"expected a weight of shape (*window, in // groups, out), with out divisible by "

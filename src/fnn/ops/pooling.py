@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from fnn.core.dtypes import floating, widened
+from fnn.core.dtypes import floating, to_array, widened
 from fnn.core.errors import ArgumentError
 from fnn.ops import pool_lowerings as lowerings
 from fnn.ops.windows import Padding, Sizes, Windows, check_padding, per_axis
@@ -35,7 +35,7 @@ def max_pool(
     >>> fnn.ops.max_pool(jnp.arange(5.0).reshape(1, 5, 1), 2, ceil_mode=True).ravel()
     Array([1., 3., 4.], dtype=float32)
     """
-    x = jnp.asarray(x)
+    x = to_array(x)
     windows = _windows(x.shape, window, stride, padding, ceil_mode)
     return windows.batched(
         lambda x: _lowered(x, windows, choose_max(windows), lowerings.max_plain), x

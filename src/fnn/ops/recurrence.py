@@ -8,34 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from fnn.core.dtypes import widened
 from fnn.ops.backward import Arrays, Passes
+from fnn.ops.sums import add_shared
 
 # From the input's gates, the state's gates and the state, to the next state. Its first is the
 # output.
 Update: TypeAlias = Callable[[jax.Array, jax.Array, Arrays], Arrays]
-Project: TypeAlias = Callable[[jax.Array], jax.Array]
-
-
-def plain(
-    update: Update,
-    project: Project,
-    gates: jax.Array,
-    real: jax.Array,
-    state: Arrays,
-    reverse: bool,
-) -> Arrays:
-    """The outputs, and then the parts of the last state.
-
-    `gates` is `(time, batch, width)`. A step that is not `real`, `(time, batch, 1)`, keeps the
-    state.
-    """
-
-    def step(before: Any, now: Arrays) -> tuple[Any, jax.Array]:
-        after = _masked(update, now[1], [now[0], project(before[0])], before)
-        return after, after[0]
-
-    last, outputs = lax.scan(step, list(state), (gates, real), reverse=reverse)
-    return [outputs, *last]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 7))
@@ -49,14 +28,25 @@ def hoisted(
     state: Arrays,
     reverse: bool,
 ) -> Arrays:
-    """As `plain`, with the weight's gradient outside the scan.
+    """The outputs, and then the parts of the last state. The weight's gradient is one product.
+
+    `gates` is `(time, batch, width)`. A step that is not `real`, `(time, batch, 1)`, keeps the
+    state.
 
     `summed` says that `update` uses only the sum of its two gates, so that one stack holds both.
     Each pass then overwrites that stack, which saves clearing another of its size.
     """
 
     def simply(weight: jax.Array, bias: jax.Array, gates: jax.Array, *rest: jax.Array) -> Arrays:
-        return plain(update, lambda h: h @ weight + bias, gates, rest[0], rest[1:], reverse)
+        weight, bias = widened(weight), widened(bias)  # in which the scan sums their gradients
+
+        def step(before: Any, now: Arrays) -> tuple[Any, jax.Array]:
+            held = add_shared(before[0] @ weight.astype(gates.dtype), bias)
+            after = _masked(update, now[1], [now[0], held], before)
+            return after, after[0]
+
+        last, outputs = lax.scan(step, [*rest[1:]], (gates, rest[0]), reverse=reverse)
+        return [outputs, *last]
 
     def forward(*inputs: jax.Array) -> tuple[Arrays, Arrays]:
         weight, bias, gates, real, *state = inputs

@@ -1,4 +1,4 @@
-"""Sums of products over the leading axes, without storing the products."""
+"""Sums over positions, which a gradient takes."""
 
 import functools
 import operator
@@ -6,7 +6,20 @@ from collections.abc import Callable
 
 import jax
 
+from fnn.core.dtypes import widened
+
 _MAX_SLABS = 8
+
+
+def add_shared(x: jax.Array, shared: jax.Array | None) -> jax.Array:
+    """`x` plus a bias, or the like, in the type of `x`. Its gradient is summed in float32.
+
+    A sum in bfloat16 stops growing after 256 equal terms.
+    """
+    if shared is None:
+        return x
+    wide = widened(x)
+    return (wide + shared.astype(wide.dtype)).astype(x.dtype)
 
 
 def sum_to_channels(term: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:

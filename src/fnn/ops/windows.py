@@ -9,7 +9,8 @@ from typing import Any, TypeAlias
 import jax
 from jax import lax
 
-from fnn.core.errors import ArgumentError, ShapeError, check_choice, check_int
+from fnn.checks.arguments import check_choice, check_int
+from fnn.core.errors import ArgumentError, ShapeError
 
 Sizes: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = str | int | Sequence[int | Sequence[int]]

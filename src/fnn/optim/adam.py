@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from fnn.core.errors import ArgumentError, check_real
+from fnn.checks.arguments import check_real
+from fnn.core.errors import ArgumentError
 from fnn.core.paths import Tree
 
 

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from fnn.checks.arguments import check_real
 from fnn.core.dtypes import widened
-from fnn.core.errors import ArgumentError, check_real
+from fnn.core.errors import ArgumentError
 from fnn.core.paths import Tree, flatten, refill
 from fnn.optim.arguments import extended
 from fnn.optim.search import find

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from fnn.core.errors import ArgumentError, check_real
+from fnn.checks.arguments import check_real
+from fnn.core.errors import ArgumentError
 from fnn.core.paths import Tree, flatten
 from fnn.optim.search import find
 

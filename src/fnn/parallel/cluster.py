@@ -6,7 +6,8 @@ from typing import Literal, TypeAlias, get_args
 
 import jax
 
-from fnn.core.errors import ArgumentError, ClusterError, check_choice, check_int
+from fnn.checks.arguments import check_choice, check_int
+from fnn.core.errors import ArgumentError, ClusterError
 
 Scheduler: TypeAlias = Literal["slurm", "ompi", "gcetpu", "gketpu"]
 

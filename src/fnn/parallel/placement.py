@@ -10,8 +10,9 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import ArrayLike
 
+from fnn.checks.arguments import check_int
 from fnn.core.dtypes import check_integers
-from fnn.core.errors import ArgumentError, ShapeError, check_int
+from fnn.core.errors import ArgumentError, ShapeError
 from fnn.core.paths import Tree, choose, flatten, refill
 from fnn.parallel import devices as arrays
 from fnn.parallel.devices import Devices

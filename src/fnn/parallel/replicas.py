@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fnn.core.errors import ArgumentError, check_choice
+from fnn.checks.arguments import check_choice
+from fnn.core.errors import ArgumentError
 from fnn.core.paths import Tree
 
 Aggregation: TypeAlias = Literal["none", "sum", "mean", "first"]

@@ -8,11 +8,12 @@ import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, Self, SupportsFloat
+from typing import TYPE_CHECKING, Any, Literal, Self, SupportsFloat
 
-from fnn.core.errors import ArgumentError, FileError, check_direction, check_int
-from fnn.core.files import PathLike, sweep
+from fnn.checks.arguments import check_direction, check_int
+from fnn.core.errors import ArgumentError, FileError
 from fnn.core.paths import Selector, Tree, flatten
+from fnn.files import PathLike, local, sweep
 from fnn.parallel.group import Group
 from fnn.store import container, shards
 from fnn.store.weights import conform, subset
@@ -27,13 +28,25 @@ class Checkpoint:
     path: Path
 
 
+class _Recorded:
+    """A setting that was not given, and so is the folder's own."""
+
+    def __repr__(self) -> str:
+        return "recorded"
+
+
+_RECORDED: Any = _Recorded()
+
+
 class Checkpoints:
     """Keeps the `max_to_keep` checkpoints that were saved last (`None` keeps all) in `directory`.
 
     `keep_best` names a metric; the checkpoint where it is lowest, or highest with `mode="max"`, is
-    kept as well. The first `save` claims the folder until `close`, and another process that tries
-    to save there is refused. Reading needs no claim. In a cluster, every process calls `save`
-    and `restore`.
+    kept as well. Each of these three settings that is not given is the one that the folder was
+    last saved with. In a new folder they are 5, None and "min".
+
+    The first `save` claims the folder until `close`, and another process that tries to save there
+    is refused. Reading needs no claim. In a cluster, every process calls `save` and `restore`.
 
     >>> with fnn.Checkpoints(folder, max_to_keep=2) as checkpoints:
     ...     for step in (10, 20, 30):
@@ -42,20 +55,27 @@ class Checkpoints:
     ([20, 30], {'w': Array([30, 30], dtype=int32)})
     """
 
+    max_to_keep: int | None
+    keep_best: str | None
+    mode: Literal["min", "max"]
+    _recorded: list[Any] | None = None
+
     def __init__(
         self,
         directory: PathLike,
-        max_to_keep: int | None = 5,
+        max_to_keep: int | None = _RECORDED,
         *,
-        keep_best: str | None = None,
-        mode: Literal["min", "max"] = "min",
+        keep_best: str | None = _RECORDED,
+        mode: Literal["min", "max"] = _RECORDED,
     ) -> None:
-        check_direction(keep_best, mode)
-        self.directory = Path(directory).expanduser().absolute()
-        self.max_to_keep = None if max_to_keep is None else check_int("max_to_keep", max_to_keep)
-        self.keep_best = keep_best
-        self.mode = mode
+        self.directory = local(directory).absolute()
         self._lock: Any = None
+        if max_to_keep is not None and max_to_keep is not _RECORDED:
+            max_to_keep = check_int("max_to_keep", max_to_keep)
+        settings = {"max_to_keep": max_to_keep, "keep_best": keep_best, "mode": mode}
+        vars(self).update({name: v for name, v in settings.items() if v is not _RECORDED})
+        if required_metric(self) or mode is not _RECORDED:
+            check_direction(required_metric(self), self.mode)
 
     def save(
         self,
@@ -114,6 +134,14 @@ class Checkpoints:
             self._lock.release()
             self._lock = None
 
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            """A setting that was not given."""
+            if name not in ("max_to_keep", "keep_best", "mode"):
+                raise AttributeError(f"'Checkpoints' object has no attribute {name!r}")
+            return _retention(self)[name]
+
     def __enter__(self) -> Self:
         return self
 
@@ -124,14 +152,18 @@ class Checkpoints:
         return f"Checkpoints({str(self.directory)!r}, steps={self.steps()})"
 
 
-def reopen(directory: PathLike) -> Checkpoints:
-    """The folder, set to keep what its last writer kept."""
-    paths = [path for _, _, path in _files(Checkpoints(directory))]
-    last = next(filter(None, map(_info, reversed(paths))), {})
-    if "keep" not in last:
-        return Checkpoints(directory)
-    max_to_keep, keep_best, mode = last["keep"]
-    return Checkpoints(directory, max_to_keep, keep_best=keep_best, mode=mode)
+def required_metric(checkpoints: Checkpoints) -> str | None:
+    """The `keep_best` that the caller gave. A recorded one only keeps the best that there is."""
+    return vars(checkpoints).get("keep_best")
+
+
+def _retention(checkpoints: Checkpoints) -> dict[str, Any]:
+    if checkpoints._recorded is None:
+        paths = [path for _, _, path in _files(checkpoints)]
+        checkpoints._recorded = next(filter(None, map(_info, reversed(paths))), {}).get("keep")
+    max_to_keep, keep_best, mode = checkpoints._recorded or (5, None, "min")
+    same = required_metric(checkpoints) in (None, keep_best)
+    return {"max_to_keep": max_to_keep, "keep_best": keep_best, "mode": mode if same else "min"}
 
 
 def claim(checkpoints: Checkpoints) -> None:
@@ -149,7 +181,7 @@ def claim(checkpoints: Checkpoints) -> None:
         raise FileError(f"another writer is saving checkpoints in {directory}") from None
     except OSError as error:
         raise FileError(f"cannot save checkpoints in {directory}: {error.strerror}") from error
-    checkpoints._lock = lock
+    checkpoints._lock, checkpoints._recorded = lock, None
     sweep(directory)
 
 
@@ -161,7 +193,9 @@ def write(
     extra: Mapping[str, Any],
 ) -> Path:
     values = {name: float(value) for name, value in metrics.items()}
-    if values and checkpoints.keep_best not in (None, *values):
+    if not all(isinstance(name, str) for name in values):
+        raise ArgumentError(f"the names of metrics must be text; got {[*values]}")
+    if values and required_metric(checkpoints) not in (None, *values):
         raise ArgumentError(
             f"keep_best is {checkpoints.keep_best!r}, but the metrics are {[*values]}"
         )

@@ -2,12 +2,14 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import safetensors
 import safetensors.numpy
@@ -15,14 +17,13 @@ import xxhash
 from numpy.typing import NDArray
 
 from fnn.core.errors import FileError
-from fnn.core.files import PathLike, replacing, sweep
 from fnn.core.keys import unwrap_key
 from fnn.core.paths import Tree, flatten
+from fnn.files import PathLike, local, replacing, sweep
 from fnn.parallel.devices import is_scattered, put, to_local
 from fnn.parallel.group import Group
-from fnn.store import shards, structure
+from fnn.store import headers, shards, structure
 
-VERSION = 1
 FOREIGN = "foreign"
 
 
@@ -41,8 +42,9 @@ class Contents:
 
 def write(path: PathLike, contents: Contents) -> None:
     """In a cluster, every process calls this, and the first one writes the file."""
-    path = Path(path).expanduser()
+    path = local(path)
     leaves, group = flatten(contents.tree), Group.of(contents.tree)
+    structure.check(leaves)
     apart = [p for p, x in leaves.items() if contents.kind == "checkpoint" and is_scattered(x)]
     parts = {name: unwrap_key(leaves.pop(name)) for name in apart}
     more = {"shards": shards.write(path, parts, group)} if parts else {}
@@ -54,33 +56,34 @@ def _write(
     path: Path, contents: Contents, tensors: dict[str, NDArray[Any]], more: dict[str, Any]
 ) -> None:
     entry = {
-        "version": VERSION,
         "kind": contents.kind,
         "info": contents.info,
         "structure": structure.encode(contents.tree),
-        "tensor_checksum": _digest({name: _summarize(array) for name, array in tensors.items()}),
+        "tensor_checksum": headers.digest(
+            {name: _summarize(array) for name, array in tensors.items()}
+        ),
         **more,
     }
-    metadata = {"fnn": json.dumps({**entry, "checksum": _digest(entry)}, separators=(",", ":"))}
     with replacing(path) as written:
         try:
-            safetensors.numpy.save_file(tensors, written, metadata)
-        except safetensors.SafetensorError as error:
+            safetensors.numpy.save_file(tensors, written, headers.write(entry))
+        except (safetensors.SafetensorError, UnicodeError, RecursionError) as error:
             raise OSError(str(error)) from error
+        headers.check_size(written)
     sweep(path.parent, older_than=24 * 3600)
 
 
 def read_header(path: PathLike) -> Contents:
     """The kind and the info of a file, checked, without reading its tensors."""
     with _opened(path) as file:
-        entry = _entry(file.metadata() or {})
+        entry = headers.read(file.metadata() or {})
     return Contents(entry["kind"], entry["info"]) if entry else Contents(FOREIGN, {})
 
 
 def read_paths(path: PathLike) -> set[str]:
     """The paths of a file's arrays, without reading them."""
     with _opened(path) as file:
-        apart = (_entry(file.metadata() or {}) or {}).get("shards", {}).get("arrays", ())
+        apart = (headers.read(file.metadata() or {}) or {}).get("shards", {}).get("arrays", ())
         return {*file.keys(), *(name for name, *_ in apart)}
 
 
@@ -88,20 +91,45 @@ def read(path: PathLike, like: Tree = None) -> Contents:
     """All of a file, checked, and sharded as `like` is. A foreign file's tree is a flat dict."""
     models = {} if like is None else flatten(like)
     with _opened(path) as file:
-        entry = _entry(file.metadata() or {})
-        summaries, arrays = {}, {}
+        entry = headers.read(file.metadata() or {})
+        summaries, arrays, float8 = {}, {}, _Float8Reader(local(path))
         for name in file.offset_keys():
-            array = file.get_tensor(name)
+            array = _tensor(file, name, float8)
             summaries[name] = _summarize(array) if entry else None
             arrays[name] = _placed(array, models.get(name))
         if not entry:
             return Contents(FOREIGN, {}, arrays)
-        if _digest(summaries) != entry["tensor_checksum"]:
+        if headers.digest(summaries) != entry["tensor_checksum"]:
             raise ValueError("its tensors do not match their checksum")
         if "shards" in entry:
-            arrays |= shards.read(Path(path).expanduser(), entry["shards"], models)
+            arrays |= shards.read(local(path), entry["shards"], models)
         tree = structure.decode(entry["structure"], arrays.__getitem__)
         return Contents(entry["kind"], entry["info"], tree)
+
+
+def _tensor(file: Any, name: str, float8: "_Float8Reader") -> NDArray[Any]:
+    dtype = structure.FLOAT8.get(file.get_slice(name).get_dtype())
+    array: NDArray[Any] = float8.read(name, dtype) if dtype else file.get_tensor(name)
+    return array
+
+
+class _Float8Reader:
+    """safetensors has checked the header, but its NumPy reader knows no float8."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def read(self, name: str, dtype: str) -> NDArray[Any]:
+        start, tensors = self._header
+        first, last = tensors[name]["data_offsets"]
+        data = np.fromfile(self._path, np.uint8, last - first, offset=start + first)
+        return data.view(jnp.dtype(dtype)).reshape(tensors[name]["shape"])
+
+    @functools.cached_property
+    def _header(self) -> tuple[int, Any]:
+        end = 8 + headers.size(self._path)
+        with self._path.open("rb") as file:
+            return end, json.loads(file.read(end)[8:])
 
 
 def _placed(array: NDArray[Any], like: Any) -> Any:
@@ -114,36 +142,19 @@ def _placed(array: NDArray[Any], like: Any) -> Any:
 
 @contextlib.contextmanager
 def _opened(path: PathLike) -> Iterator[Any]:
-    if not (path := Path(path).expanduser()).is_file():
+    if not (path := local(path)).is_file():
         problem = "is a folder, not a file" if path.is_dir() else "does not exist"
         raise FileError(f"{path} {problem}")
     try:
+        headers.check_size(path)
         with safetensors.safe_open(path, framework="numpy", backend="pread") as file:
             yield file
-    except OSError as error:
-        raise FileError(f"could not read {path}: {error}") from error
+    except (OSError, MemoryError) as error:
+        raise FileError(f"could not read {path}: {str(error) or 'out of memory'}") from error
     except (safetensors.SafetensorError, ValueError, TypeError, KeyError, RecursionError) as error:
         raise DamagedError(f"{path} is damaged, or is no safetensors file: {error}") from error
-
-
-def _entry(metadata: Mapping[str, str]) -> dict[str, Any] | None:
-    if "fnn" not in metadata:
-        if any('"tensor_checksum"' in text for text in metadata.values()):
-            raise ValueError("its fnn entry has lost its name")
-        return None
-    entry = dict(json.loads(metadata["fnn"]))
-    if entry.pop("checksum", None) != _digest(entry):
-        raise ValueError("its header does not match its checksum")
-    if entry["version"] > VERSION:
-        raise OSError(f"it has format version {entry['version']}; upgrade fnn")
-    return entry
 
 
 def _summarize(array: NDArray[Any]) -> list[Any]:
     data = array.reshape(-1).view(np.uint8).data
     return [array.dtype.name, list(array.shape), xxhash.xxh3_128_hexdigest(data)]
-
-
-def _digest(value: Any) -> str:
-    text = json.dumps(value, sort_keys=True, separators=(",", ":"))
-    return xxhash.xxh3_128_hexdigest(text.encode())

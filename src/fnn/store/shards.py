@@ -17,7 +17,7 @@ import numpy as np
 import xxhash
 from jax.sharding import NamedSharding
 
-from fnn.core import files
+from fnn import files
 from fnn.core.errors import FileError
 from fnn.core.keys import is_key
 from fnn.parallel.devices import sharding_of

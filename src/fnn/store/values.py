@@ -33,10 +33,13 @@ _MAPPINGS: dict[str, Any] = {
 _BASES: tuple[Any, ...] = tuple, list, dict, str, int, float, bytes
 
 
-def dumps(value: Any, what: str) -> str:
-    """`what` names the value in errors."""
+def dumps(value: Any, what: str, *, classes: bool = True) -> str:
+    """`what` names the value in errors.
+
+    Without `classes`, an instance of one is saved as the built-in value that it equals, or refused.
+    """
     try:
-        text = json.dumps(_encode(value), separators=(",", ":"))
+        text = json.dumps(_encode(value if classes else _built_in(value)), separators=(",", ":"))
     except (TypeError, RecursionError) as error:
         raise ArgumentError(
             f"cannot save {what}: {error}. Use numbers, text, bytes, arrays, and lists, tuples, "
@@ -55,6 +58,21 @@ def loads(text: str, like: Any = None) -> Any:
 def holds_classes(text: str) -> bool:
     """Whether `loads` may have a use for `like`."""
     return '{"class":' in text
+
+
+def _built_in(value: Any) -> Any:
+    if value is None or isinstance(value, bool | np.ndarray | np.generic | jax.Array):
+        return value
+    if isinstance(value, dict):
+        return {_built_in(key): _built_in(item) for key, item in value.items()}
+    if isinstance(value, str):
+        return str.__str__(value)
+    for base in (list, tuple, set, frozenset):
+        if isinstance(value, base):
+            return base(map(_built_in, value))
+    if isinstance(value, int | float | bytes):
+        return _contents(value)
+    raise TypeError(f"it holds a {type(value).__name__}")
 
 
 def _encode(value: Any) -> Any:

@@ -5,8 +5,8 @@ import contextlib
 import numpy as np
 
 from fnn.core.errors import ArgumentError
-from fnn.core.files import PathLike
 from fnn.core.paths import Selector, Tree, check_leaves, choose, flatten, nest, refill
+from fnn.files import PathLike
 from fnn.store import container
 
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from fnn.core.errors import ArgumentError
-from fnn.core.files import PathLike
 from fnn.core.paths import Tree
+from fnn.files import PathLike
 from fnn.optim import plateaus
 from fnn.parallel.group import reporting_losses
 from fnn.parallel.placement import group_of
@@ -105,8 +105,8 @@ class Loop:
         self._feed.start(current.position.cursor, restoring=resumed)
         current.move(cursor=self._feed.marked(current.position.cursor))
         self._caller = Caller(self._plan, current, self._feed, self._expected, saver is not None)
-        if saver and saver.checkpoints.keep_best:
-            self._expected.require(saver.checkpoints.keep_best, "keep_best by")
+        if saver and saver.required_metric:
+            self._expected.require(saver.required_metric, "keep_best by")
         if self._caller.announce():
             self._rereader.touch()
         self._expected.begin()
@@ -167,8 +167,8 @@ class Loop:
             self._next_pass()
             self._call_back()
         if saver and saver.is_due(current.position):
-            if saver.checkpoints.keep_best:
-                self._expected.require(saver.checkpoints.keep_best, "keep_best by")
+            if saver.required_metric:
+                self._expected.require(saver.required_metric, "keep_best by")
             saver.save(current.state, current.position)
 
     def _finish(self) -> tuple[Tree, History]:

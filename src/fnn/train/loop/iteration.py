@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, SupportsFloat, TypeVar
 
 from fnn.core.errors import ArgumentError
-from fnn.core.files import PathLike
 from fnn.core.paths import Tree, describe
+from fnn.files import PathLike
 from fnn.parallel.placement import Placement, check_placement, hold, split_batch
 from fnn.store.checkpoints import Checkpoints
 from fnn.train.feeding.streams import Guard

@@ -6,7 +6,8 @@ import math
 from collections.abc import Callable, Generator, Iterable
 from typing import Any, Protocol
 
-from fnn.core.errors import ArgumentError, check_int
+from fnn.checks.arguments import check_int
+from fnn.core.errors import ArgumentError
 from fnn.core.paths import Tree
 from fnn.parallel.placement import Placement
 from fnn.train.feeding import loaders

@@ -11,9 +11,9 @@ import numpy as np
 import optax
 
 from fnn.core.errors import ArgumentError
-from fnn.core.files import PathLike
 from fnn.core.module import Module
 from fnn.core.paths import Selector
+from fnn.files import PathLike
 from fnn.optim.plateaus import sees_minibatches
 from fnn.optim.rates import hyperparameters
 from fnn.parallel.placement import Placement, check_placement
@@ -70,7 +70,7 @@ def fit(
         callbacks: Functions of the `Run`, called after each row. See also `Every`.
         checkpoints: Saved after each row, or else every `checkpoint_every` steps, and on stopping
             or failing. If the folder has a checkpoint, the run goes on from there, bit for bit.
-            Given as a path, the folder keeps what it was last told to, or else the last five.
+            The folder keeps what it was last told to, or else the last five.
         wrt, reduction, microbatches, gate: See `compute_gradients`. The history holds means.
         placement: The devices to train on, from `fnn.parallel`. In a cluster, every process makes
             the same call, with the same data.
@@ -108,6 +108,8 @@ def fit(
         seed=int(seed) if state is None else None,
     )
     if state is None:
+        if not -(2**31) <= int(seed) < 2**32 and jax.dtypes.canonicalize_dtype(int) == np.int32:
+            warnings.warn(f"JAX keeps 32 bits of a seed, so {seed} is {seed % 2**32}", stacklevel=2)
         state = TrainState.create(model, optimizer, jax.random.key(seed), placement=placement)
     if validation is not None and sees_minibatches(state):
         warnings.warn(

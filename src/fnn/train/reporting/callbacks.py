@@ -6,7 +6,8 @@ import operator
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
-from fnn.core.errors import ArgumentError, check_direction, check_int, check_real
+from fnn.checks.arguments import check_direction, check_int, check_real
+from fnn.core.errors import ArgumentError
 from fnn.train.reporting.run import Run
 
 Callback: TypeAlias = Callable[[Run], object]

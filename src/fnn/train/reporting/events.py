@@ -3,13 +3,12 @@
 import functools
 import time
 import uuid
-from pathlib import Path
 from typing import Any
 
 import jax
 
 from fnn.core.errors import import_extra
-from fnn.core.files import PathLike
+from fnn.files import PathLike, local
 from fnn.train.reporting.run import Run
 
 
@@ -25,7 +24,7 @@ class TensorBoard:
         self._event = load("tensorboard.compat.proto.event_pb2").Event
         self._records = load("tensorboard.summary.writer.record_writer")
         name = f"events.out.tfevents.{int(time.time())}.{uuid.uuid4().hex[:8]}.fnn"
-        self._path = Path(directory).expanduser().absolute() / name
+        self._path = local(directory).absolute() / name
 
     def __call__(self, run: Run) -> None:
         if jax.process_index():

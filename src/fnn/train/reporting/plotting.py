@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 
 from matplotlib import figure, ticker
 
-from fnn.core.errors import ArgumentError, check_choice
+from fnn.checks.arguments import check_choice
+from fnn.core.errors import ArgumentError
 
 
 class Figure(figure.Figure):

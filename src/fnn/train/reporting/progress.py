@@ -44,7 +44,10 @@ class Terminal(Log):
     def show(self, status: str, share: float | None) -> None:
         from rich.text import Text
 
-        line = Text(_bar(share) + status, no_wrap=True, overflow="ellipsis")
+        if self._live.console.options.ascii_only:
+            line = Text(_bar(share, "#.") + status, no_wrap=True, overflow="crop")
+        else:
+            line = Text(_bar(share) + status, no_wrap=True, overflow="ellipsis")
         self._live.update(line, refresh=True)
 
     def close(self) -> None:
@@ -124,5 +127,7 @@ class Progress:
         return f"{pace}, {datetime.timedelta(seconds=round((self._total - done) / rate))} left"
 
 
-def _bar(share: float | None) -> str:
-    return "" if share is None else ("━" * round(min(share, 1) * _WIDTH)).ljust(_WIDTH, "·") + " "
+def _bar(share: float | None, marks: str = "━·") -> str:
+    if share is None:
+        return ""
+    return (marks[0] * round(min(share, 1) * _WIDTH)).ljust(_WIDTH, marks[1]) + " "

@@ -9,7 +9,7 @@ import numpy as np
 from fnn.core.errors import Error
 from fnn.core.module import bind_and_run
 from fnn.core.paths import Tree, flatten
-from fnn.core.taps import Taps
+from fnn.core.taps import Taps, unstacked
 from fnn.train.step.gradients import Gradient, training_context
 from fnn.train.step.objectives import measure
 from fnn.train.step.state import TrainState
@@ -43,21 +43,34 @@ def explain(gradient: Gradient, before: TrainState, after: TrainState, batch: Tr
     except Error as error:
         return str(error)
     if not np.isfinite(totals["loss"].sum):
-        culprit = next((tap.label for tap in taps.seen if first_bad(tap.output, "")), None)
-        if culprit:
-            return f"the output of {culprit} is the first that is not finite"
+        for tap, copy in unstacked(taps.seen):
+            if first_bad(tap.output, ""):
+                return f"the output of {tap.label}{_in(copy)} is the first that is not finite"
         return f"the loss is {totals['loss'].sum}, though every layer's output is finite"
 
-    bad = [path for path, g in flatten(gradient(before, batch)[0]).items() if first_bad(g, "")]
-    if bad:
-        order = {tap.path: i for i, tap in enumerate(taps.seen)}
-        last = max(bad, key=lambda path: order.get(path.rpartition("/")[0], -1))
-        return f"the loss is finite, but the gradient of {last} is not"
+    if culprit := _last_bad(flatten(gradient(before, batch)[0]), taps):
+        return f"the loss is finite, but the gradient of {culprit} is not"
     if found := first_bad(after.params, "params") or first_bad(
         _arrays(after.opt_state), "opt_state"
     ):
         return f"the gradients are finite, but the optimizer's update is not: {found}"
     return first_bad(after.buffers, "buffers") or "the compiled step overflowed"
+
+
+def _last_bad(grads: dict[str, jax.Array], taps: Taps) -> str | None:
+    """Of the gradients that are not finite, the one that the backward pass meets first."""
+    bad = {path: grad for path, grad in grads.items() if first_bad(grad, "")}
+    wrappers = {tap.path for tap in taps.seen if tap.wrapped}
+    layers = [tap for tap in taps.seen if tap.wrapped or tap.path not in wrappers]
+    for tap, copy in reversed([*unstacked(layers)]):
+        for path in bad:
+            if path.rpartition("/")[0] == tap.path and first_bad(bad[path][copy], ""):
+                return path + _in(copy)
+    return next(iter(bad), None)
+
+
+def _in(copy: tuple[int, ...]) -> str:
+    return f" in copy {', '.join(map(str, copy))} (from 0)" if copy else ""
 
 
 def first_bad(tree: Tree, name: str) -> str | None:

@@ -1,22 +1,24 @@
 """The gradient of an objective, of the whole batch or accumulated over its parts."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
 from typing import Any, Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
+from fnn.checks.arguments import check_choice, check_int
 from fnn.core.context import Buffers, Context, Params
-from fnn.core.dtypes import widened
-from fnn.core.errors import ShapeError, check_choice, check_int
+from fnn.core.dtypes import is_half
 from fnn.core.module import Module, call
 from fnn.core.paths import Selector, Tree, choose, flatten, refill
+from fnn.core.rewriting import modules
 from fnn.parallel.placement import Placement, check_placement, split_batch
-from fnn.train.step import loss_scaling
+from fnn.train.step import backward, loss_scaling
+from fnn.train.step.microbatches import accumulate
 from fnn.train.step.objectives import Objective, measure
 from fnn.train.step.state import TrainState
-from fnn.train.step.totals import Total, Totals, batch_sizes
+from fnn.train.step.totals import Totals
 
 Metrics: TypeAlias = dict[str, jax.Array]
 Reduction: TypeAlias = Literal["mean", "sum"]
@@ -40,8 +42,9 @@ def compute_gradients(
     Args:
         wrt: Selects the parameters that get a gradient. The others get None.
         reduction: Whether the loss is the mean or the sum of its elements.
-        microbatches: Accumulate over this many parts of the batch, to save memory. The result is
-            that of the whole batch, except that BatchNorm and dropout see each part on its own.
+        microbatches: Accumulate over this many even parts of the batch, to save memory. The
+            result is that of the whole batch, unless examples depend on each other: BatchNorm, or
+            a contrastive loss, sees each part on its own. Dropout draws other masks.
         gate: Have XLA finish the gradients of each layer, or all of them, before it uses any.
             This orders the work and changes no value.
         placement: Split the batch over its devices. See `fnn.parallel`.
@@ -87,30 +90,36 @@ class Gradient:
         self, state: TrainState, batch: Tree, value_only: bool = False
     ) -> tuple[Params, Buffers, Totals]:
         trained = {} if value_only else self._trained(state.params)
-        summed = self.reduction == "sum"
+        ctx = training_context(state)
+        scale = loss_scaling.scale_of(state.opt_state)
 
-        def differentiate(ctx: Context, part: Tree) -> tuple[Context, tuple[Tree, Totals]]:
-            rows = split_batch(self.placement, part)
+        def differentiate(ctx: Context, part: Tree, share: float) -> tuple[Context, Tree]:
+            rows, summed = split_batch(self.placement, part), self.reduction == "sum"
 
             def loss(trained: dict[str, jax.Array]) -> tuple[jax.Array, tuple[Context, Totals]]:
                 params = refill(state.params, trained)
                 totals, after = call(measure, self.model, params, ctx, self.objective, rows, summed)
-                whole = self.microbatches == 1
-                value = self.metrics(totals)["loss"] if whole else totals["loss"].sum
-                return value, (after, totals)
+                return totals["loss"].sum / self._divisor(totals, share), (after, totals)
 
-            grads, (after, totals) = loss_scaling.grad(loss, trained, state.opt_state)
+            grads, (after, totals) = backward.grad(loss, trained, scale, self._is_half())
             return after, (grads, totals)
 
-        ctx = training_context(state)
+        def summed_over(ctx: Context, part: Tree, share: float) -> tuple[Context, Tree]:
+            after, (grads, totals) = differentiate(ctx, part, share)
+            return after, ({p: g * self._divisor(totals, share) for p, g in grads.items()}, totals)
+
         if self.microbatches == 1:
-            ctx, (grads, totals) = differentiate(ctx, batch)
+            ctx, (grads, totals) = differentiate(ctx, batch, 1)
         else:
-            ctx, (sums, totals) = _accumulate(differentiate, ctx, batch, self.microbatches)
-            weight = totals["loss"].weight if self.reduction == "mean" else jnp.ones(())
-            grads = {p: Total(sums[p], weight).mean().astype(x.dtype) for p, x in trained.items()}
+            ctx, (sums, totals) = accumulate(summed_over, ctx, batch, self.microbatches)
+            grads = {path: total / self._divisor(totals, 1) for path, total in sums.items()}
+        grads = {path: grads[path].astype(leaf.dtype) for path, leaf in trained.items()}
+        buffers = ctx.buffers
+        if loss_scaling.is_scaled(state.opt_state):
+            keep = functools.partial(jnp.where, loss_scaling.is_skipped(state.opt_state, grads))
+            buffers = refill(buffers, jax.tree.map(keep, flatten(state.buffers), flatten(buffers)))
         gated = dict.fromkeys(flatten(state.params)) | self._gated(grads)
-        return refill(state.params, gated), ctx.buffers, totals
+        return refill(state.params, gated), buffers, totals
 
     def metrics(self, totals: Totals) -> Metrics:
         means = {name: total.mean() for name, total in totals.items()}
@@ -118,6 +127,15 @@ class Gradient:
 
     def hold_untrained(self, params: Params, held: Params) -> Tree:
         return refill(held, self._trained(params))
+
+    def _divisor(self, totals: Totals, share: float) -> jax.Array:
+        """The whole batch's weight, judged from a share of it. float16 cannot hold a bare sum."""
+        weight = totals["loss"].weight
+        return jnp.where((weight == 0) | (self.reduction == "sum"), 1, weight / share)
+
+    def _is_half(self) -> bool:
+        policies = (layer._fnn_settings.precision for _, layer in modules(self.model))
+        return any(policy and is_half(policy.compute) for policy in policies)
 
     def _trained(self, params: Params) -> dict[str, jax.Array]:
         leaves = flatten(params)
@@ -132,25 +150,3 @@ class Gradient:
             groups.setdefault(layer, {})[path] = grad
         held = map(jax.lax.optimization_barrier, groups.values())
         return {path: grad for group in held for path, grad in group.items()}
-
-
-def _accumulate(
-    fn: Callable[[Context, Tree], tuple[Context, Tree]], ctx: Context, batch: Tree, parts: int
-) -> tuple[Context, Tree]:
-    """The sum of `fn` over at most `parts` parts of the batch. The last may be short."""
-    total = max(batch_sizes(batch), default=1)
-    if any(jnp.shape(leaf)[:1] != (total,) for leaf in jax.tree.leaves(batch)):
-        raise ShapeError(f"microbatches needs every array of the batch to have {total} rows")
-    size = -(-total // parts)
-    full = total // size * size
-    fn = jax.jit(fn)  # so that it is traced once for its shapes and the loop
-
-    def add(carry: tuple[Context, Tree], part: Tree) -> tuple[tuple[Context, Tree], None]:
-        after, result = fn(carry[0], part)
-        return (after, jax.tree.map(jnp.add, carry[1], result)), None
-
-    stacked = jax.tree.map(lambda x: x[:full].reshape(-1, size, *x.shape[1:]), batch)
-    _, shapes = jax.eval_shape(fn, ctx, jax.tree.map(lambda x: x[0], stacked))
-    zeros = jax.tree.map(lambda shape: widened(jnp.zeros_like(shape)), shapes)
-    carry, _ = jax.lax.scan(add, (ctx, zeros), stacked)
-    return add(carry, jax.tree.map(lambda x: x[full:], batch))[0] if full < total else carry

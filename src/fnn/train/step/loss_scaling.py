@@ -1,7 +1,6 @@
 """Dynamic loss scaling, which keeps small float16 gradients from rounding to zero."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeGuard
+from typing import NamedTuple, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +23,7 @@ class Scaled(NamedTuple):
 
 def attach(model: Module, opt_state: Tree) -> Tree:
     """Add a scale to the optimizer's state if any part of `model` computes in float16."""
-    policies = (vars(layer).get("_fnn_precision") for _, layer in modules(model))
+    policies = (layer._fnn_settings.precision for _, layer in modules(model))
     if any(policy and policy.compute == jnp.float16 for policy in policies):
         return Scaled(opt_state, jnp.float32(_INITIAL), jnp.int32(0))
     return opt_state
@@ -34,13 +33,14 @@ def is_scaled(opt_state: Tree) -> TypeGuard[Scaled]:
     return isinstance(opt_state, Scaled)
 
 
-def grad(loss: Callable[[Tree], tuple[jax.Array, Any]], params: Tree, opt_state: Tree) -> Any:
-    """`jax.grad` with auxiliary results. The backward pass is scaled, and its result is not."""
-    if not is_scaled(opt_state):
-        return jax.grad(loss, has_aux=True)(params)
-    value, backward, aux = jax.vjp(loss, params, has_aux=True)
-    (grads,) = backward(opt_state.loss_scale.astype(value.dtype))
-    return jax.tree.map(lambda g: (g / opt_state.loss_scale).astype(g.dtype), grads), aux
+def scale_of(opt_state: Tree) -> jax.Array | None:
+    return opt_state.loss_scale if is_scaled(opt_state) else None
+
+
+def is_skipped(scaled: Scaled, grads: Tree) -> jax.Array:
+    """At a scale of 1 the scaling is not the cause, so the NaN goes through, for fit to report."""
+    finite = jnp.array([jnp.isfinite(g).all() for g in jax.tree.leaves(grads)]).all()
+    return ~finite & (scaled.loss_scale > 1)
 
 
 def guard(
@@ -48,9 +48,7 @@ def guard(
 ) -> tuple[Tree, Scaled]:
     """The parameters and slots `after` an update or, on overflow, the old at half the scale."""
     params, (inner, scale, streak) = before
-    finite = jnp.array([jnp.isfinite(g).all() for g in jax.tree.leaves(grads)]).all()
-    # At a scale of 1 the scaling is not the cause, so the NaN goes through, for fit to report.
-    skip = ~finite & (scale > 1)
+    skip = is_skipped(before[1], grads)
     params, inner = jax.tree.map(lambda old, new: jnp.where(skip, old, new), (params, inner), after)
     grow = streak + 1 >= _GROWTH_PERIOD
     scale = jnp.where(skip, scale / 2, jnp.where(grow, jnp.minimum(scale * 2, _LARGEST), scale))

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from fnn.checks.labels import pair
 from fnn.core.errors import ArgumentError
-from fnn.core.labels import pair
 from fnn.core.paths import Tree
 from fnn.core.weighted import Weighted
 from fnn.train.step.totals import Entries, Totals, add_up, batch_sizes

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -11,16 +12,20 @@ import jax.numpy as jnp
 import optax
 
 from fnn.core.context import Buffers, Params
-from fnn.core.declarations import Buffer, Param
+from fnn.core.declarations import Buffer, Declaration, Param
+from fnn.core.dtypes import to_array
 from fnn.core.errors import ArgumentError
 from fnn.core.keys import check_key, fold
 from fnn.core.module import Module, declared
-from fnn.core.paths import Tree, check_leaves, flatten, refill
+from fnn.core.paths import Tree, check_leaves, flatten, join, refill
+from fnn.core.rewriting import modules
+from fnn.init import Constant
 from fnn.optim.arguments import extended
 from fnn.optim.search import holds
 from fnn.optim.stacks import warn_of_stacks
 from fnn.parallel.placement import Placement, check_placement, group_of, put_whole
 from fnn.train.step import loss_scaling, programs
+from fnn.train.step.traces import depends
 
 
 @jax.tree_util.register_dataclass
@@ -52,6 +57,9 @@ class TrainState:
     ) -> Self:
         """The state at step 0, with `model.init(key)` unless `params` are given.
 
+        `buffers` are `model.init_buffers(key)` unless given. It warns if given `params` so meet
+        fresh statistics in a layer that `fnn.evaluating` holds, where they would never be learned.
+
         With a `placement`, each device computes only its own parts.
         """
         if placement is not None:
@@ -71,8 +79,10 @@ class TrainState:
             raise ArgumentError(
                 f"expected an optimizer such as optax.adam(1e-3); got {optimizer!r}"
             )
+        if buffers is None and params is not None:
+            _warn_of_fresh_buffers(model)
+        buffers = model.init_buffers(key) if buffers is None else buffers
         params = model.init(key) if params is None else params
-        buffers = model.init_buffers() if buffers is None else buffers
         check_leaves(expected, flatten(params), f"the parameters do not fit {name}")
         check_leaves(declared(model, Buffer), flatten(buffers), f"the buffers do not fit {name}")
         params, buffers = _strong((params, buffers))
@@ -90,6 +100,30 @@ class TrainState:
             for tree in (self.params, self.buffers)
         )
         return f"TrainState(step={self.step}, {params:,} parameters, {buffers:,} buffer values)"
+
+
+def _warn_of_fresh_buffers(model: Module) -> None:
+    held = [join(path, "*")[:-1] for path, m in modules(model) if m._fnn_settings.evaluating]
+    for path, buffer in declared(model, Buffer).items():
+        if path.startswith(tuple(held)):
+            reason = "is in a layer held in evaluation mode, so it stays at its initial value"
+        elif _is_random(buffer):
+            reason = "is drawn anew from this key"
+        else:
+            continue
+        warnings.warn(
+            f"params are given and buffers are not, and {path!r} {reason}. Pass the buffers that "
+            "belong to these parameters or, if fresh ones are meant, model.init_buffers(key).",
+            stacklevel=3,
+        )
+        return
+
+
+def _is_random(buffer: Declaration) -> bool:
+    """Whether its values depend on the key."""
+    if isinstance(buffer.init, Constant):
+        return False
+    return depends(lambda key: buffer.init(key, buffer.shape, buffer.dtype), jax.random.key(0))
 
 
 def initial_slots(model: Module, optimizer: optax.GradientTransformation, params: Params) -> Tree:
@@ -113,4 +147,5 @@ def _compiled(init: Callable[[Params], Tree], params: Params) -> Tree:
 
 def _strong(tree: Tree) -> Tree:
     """Arrays without weak types, which a step would drop, and so compile a second time."""
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.asarray(leaf).dtype), tree)
+    arrays = jax.tree.map(lambda leaf: to_array(leaf, "the state"), tree)
+    return jax.tree.map(lambda array: jnp.asarray(array, array.dtype), arrays)

@@ -74,4 +74,5 @@ def _total(name: str, entry: ArrayLike | Weighted, sizes: list[Any]) -> Total:
             f"their leading axes; got {weights.shape}"
         )
     weights = jax.lax.broadcast_in_dim(weights, values.shape, tuple(range(weights.ndim)))
-    return Total((jnp.where(weights == 0, 0, values) * weights).sum(), weights.sum())
+    total = (jnp.where(weights == 0, 0, values) * weights).sum()
+    return Total(total if entry.unweighted is None else total + entry.unweighted, weights.sum())

@@ -1,6 +1,8 @@
 """The optimizer's update, and the whole step."""
 
+import functools
 import re
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +11,7 @@ import jax.numpy as jnp
 import optax
 
 from fnn.core.context import Buffers, Params
+from fnn.core.dtypes import is_half
 from fnn.core.errors import ArgumentError
 from fnn.core.module import Module
 from fnn.core.paths import Selector, Tree, flatten, refill
@@ -21,6 +24,7 @@ from fnn.train.step.gradients import Gate, Gradient, Metrics, Reduction
 from fnn.train.step.objectives import Objective
 from fnn.train.step.state import TrainState
 from fnn.train.step.totals import Totals
+from fnn.train.step.traces import depends
 
 _NEED_A_STEP_OF_THEIR_OWN = {
     optax.LookaheadState: "lookahead keeps two sets of parameters",
@@ -79,7 +83,11 @@ def apply_gradients(
         grads = _dense(grads, state.params)
         if find(state.opt_state, is_ema):  # which must not count the updates that are dropped here
             extra["untrained"] = frozenset(untrained)
-    updates, opt_state = _update(optimizer, grads, state, extra)
+    update = functools.partial(_update, optimizer, state=state, extra=extra)
+    updates, opt_state = update(grads)
+    types = {path: jnp.result_type(leaf) for path, leaf in params.items() if path in given}
+    if half := {path: dtype for path, dtype in types.items() if is_half(dtype)}:
+        _warn_of_rounding(update, grads, half)
     return state.replace(
         step=state.step + 1,
         params=refill(optax.apply_updates(state.params, updates), untrained),
@@ -132,6 +140,23 @@ def _update(
             if not refused or refused[1] not in offered:
                 raise
             del offered[refused[1]]
+
+
+def _warn_of_rounding(update: Callable[[Params], Any], grads: Params, half: dict[str, Any]) -> None:
+    """`half` has the types of the half-precision parameters. Frozen ones lose nothing."""
+
+    def moves(grads: Params) -> list[jax.Array]:
+        return [leaf for path, leaf in flatten(update(grads)[0]).items() if path in half]
+
+    if depends(moves, grads):
+        dtype = next(iter(half.values()))
+        least = float(jnp.finfo(dtype).eps) / 2  # type: ignore[no-untyped-call]
+        warnings.warn(
+            f"parameters are trained in {dtype}, where an update below about "
+            f"{least:.2%} of a value rounds away. Keep them in float32, "
+            f"and pass only compute={dtype.name!r} to fnn.with_precision.",
+            stacklevel=1,
+        )
 
 
 def _dense(grads: Params, params: Params) -> Params:

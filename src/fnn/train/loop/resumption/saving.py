@@ -8,10 +8,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from fnn.core.errors import ArgumentError, FileError, check_int
-from fnn.core.files import PathLike
+from fnn.checks.arguments import check_int
+from fnn.core.errors import ArgumentError, FileError
 from fnn.core.paths import Tree, flatten, refill
 from fnn.data.batches import Batches, settings
+from fnn.files import PathLike
 from fnn.parallel.group import Group
 from fnn.store import checkpoints as folder
 from fnn.store.checkpoints import Checkpoints
@@ -33,8 +34,8 @@ class Saver:
         self, checkpoints: Checkpoints | PathLike, every: int | None, data: Iterable[Any]
     ) -> None:
         if not isinstance(checkpoints, Checkpoints):
-            checkpoints = folder.reopen(checkpoints)
-        self.checkpoints = checkpoints
+            checkpoints = Checkpoints(checkpoints)
+        self.checkpoints, self.required_metric = checkpoints, folder.required_metric(checkpoints)
         self.every = None if every is None else check_int("checkpoint_every", every)
         self._length = loaders.length(data)
         self._settings = settings(data) if isinstance(data, Batches) else {"length": self._length}
@@ -71,7 +72,7 @@ class Saver:
         record = positions.to_json(position, Group.of(state).gather(vars(position.cursor)))
         weak = [path for path, leaf in flatten(state).items() if getattr(leaf, "weak_type", False)]
         metrics = position.row or row or {}
-        if self.checkpoints.keep_best not in (None, *metrics):
+        if self.required_metric not in (None, *metrics):
             metrics = {}
         extra = {"run": record | {"data": self._settings, "weak": weak}}
         folder.write(self.checkpoints, state, position.step, metrics, extra)

@@ -2,16 +2,16 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
-from fnn.core.errors import ArgumentError, ShapeError
+from fnn.core.dtypes import to_array
+from fnn.core.errors import ShapeError
 from fnn.core.paths import describe
 
 
 def pair(predictions: ArrayLike, targets: ArrayLike) -> tuple[jax.Array, jax.Array]:
     """Both in one shape. They may differ by a last axis of size 1, and nothing is broadcast."""
-    predictions, targets = jnp.asarray(predictions), jnp.asarray(targets)
+    predictions, targets = to_array(predictions), to_array(targets, "targets")
     if predictions.shape == (*targets.shape, 1):
         return predictions[..., 0], targets
     if targets.shape == (*predictions.shape, 1):
@@ -25,7 +25,7 @@ def pair(predictions: ArrayLike, targets: ArrayLike) -> tuple[jax.Array, jax.Arr
 
 def read_labels(scores: jax.Array, labels: ArrayLike) -> jax.Array:
     """Integer labels of shape `scores.shape[:-1]`, or float probabilities shaped like `scores`."""
-    labels = jnp.asarray(labels)
+    labels = to_array(labels, "labels")
     if scores.ndim == 0 or scores.shape[-1] < 2:
         raise ShapeError(
             f"expected a score for each of two or more classes on the last axis; got {scores.shape}"
@@ -40,13 +40,6 @@ def read_labels(scores: jax.Array, labels: ArrayLike) -> jax.Array:
         f"scores of shape {scores.shape} need integer labels of shape {rows}, or one-hot floats of "
         f"shape {scores.shape}; got {describe(labels)}"
     )
-
-
-def in_range(indices: jax.Array, count: int, noun: str = "label") -> jax.Array:
-    """Where `0 <= indices < count`."""
-    indices = indices.astype(jnp.promote_types(indices.dtype, jnp.int32))  # or `count` may wrap
-    valid = (indices >= 0) & (indices < count)
-    return require(valid, indices, f"{noun} {{}} is outside the range 0 to {count - 1}")
 
 
 def weigh_labels(
@@ -66,29 +59,6 @@ def weigh_labels(
     # A label out of range keeps a weight, so that its NaN shows.
     weights = class_weights.at[labels].get(mode="fill", fill_value=1, wrap_negative_indices=False)
     return labels, jnp.where(counted, weights, 0)
-
-
-def is_distribution(rows: jax.Array, noun: str) -> jax.Array:
-    """Where the last axis holds probabilities, give or take half-precision rounding."""
-    low, total = rows.min(-1), rows.sum(-1)
-    positive = require(~(low < 0), low, f"{noun} must be probabilities, but one is {{:g}}")
-    summing = ~(abs(total - 1) > 0.02)
-    return positive & require(summing, total, f"{noun} must sum to 1, but one row gives {{:g}}")
-
-
-def require(valid: jax.Array, values: jax.Array, message: str) -> jax.Array:
-    """Raise about the first invalid value. While tracing, leave the caller to put NaN there."""
-    if not isinstance(valid, jax.core.Tracer) and not np.all(valid):
-        value = np.asarray(jax.lax.stop_gradient(values))[~np.asarray(valid)][0]
-        raise ArgumentError(message.format(value))
-    return valid
-
-
-def nan_unless(valid: jax.Array, values: jax.Array) -> jax.Array:
-    """`values`, with NaN in place of the invalid ones and of their gradients."""
-    # The product alone is not enough: XLA turns one with a converted boolean into a select.
-    poison = jnp.where(valid, 0, jnp.nan).astype(values.dtype)
-    return values * (1 + poison) + poison
 
 
 def pick(scores: jax.Array, labels: jax.Array) -> jax.Array:

@@ -1,0 +1,36 @@
+"""Checks of options, which are known before anything is computed."""
+
+import math
+import numbers
+from collections.abc import Iterable
+
+from fnn.core.errors import ArgumentError, nearest
+
+
+def check_choice(name: str, value: object, options: Iterable[str]) -> None:
+    options = list(options)
+    if not isinstance(value, str) or value not in options:
+        raise ArgumentError(
+            f"{name} must be one of {', '.join(map(repr, options))}; got {value!r}. "
+            f"Did you mean {nearest(str(value), options)}?"
+        )
+
+
+def check_int(name: str, value: object, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise ArgumentError(f"{name} must be an integer of at least {minimum}; got {value!r}")
+    return int(value)
+
+
+def check_real(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise ArgumentError(f"{name} must be a number; got {value!r}")
+    if not low <= float(value) <= high:
+        raise ArgumentError(f"{name} must lie between {low:g} and {high:g}; got {value!r}")
+    return float(value)
+
+
+def check_direction(metric: str | None, mode: str) -> None:
+    check_choice("mode", mode, ["min", "max"])
+    if mode == "min" and (metric or "").endswith("accuracy"):
+        raise ArgumentError(f"a lower {metric} is worse; pass mode='max'")

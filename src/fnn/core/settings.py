@@ -1,0 +1,31 @@
+"""What `fnn.evaluating` and `fnn.with_precision` have set on a module."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Self
+
+from fnn.core.dtypes import Precision
+
+# In a pickle, the settings lie among the attributes under these names.
+_PICKLED = {"_fnn_evaluating": "evaluating", "_fnn_precision": "precision"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """They hold for the module and all below it, unless a part has a precision of its own."""
+
+    evaluating: bool = False
+    precision: Precision | None = None
+
+    def added_to(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
+        own = {key: getattr(self, field) for key, field in _PICKLED.items()}
+        return {**attributes, **{key: value for key, value in own.items() if value}}
+
+    @classmethod
+    def taken_from(cls, state: Mapping[str, Any]) -> tuple[dict[str, Any], Self]:
+        attributes = {key: value for key, value in state.items() if key not in _PICKLED}
+        return attributes, cls(**{_PICKLED[key]: state[key] for key in state.keys() & _PICKLED})
+
+    def __str__(self) -> str:
+        parts = ["evaluating"] if self.evaluating else []
+        return ", ".join([*parts, str(self.precision)] if self.precision else parts)

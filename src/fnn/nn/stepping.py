@@ -1,0 +1,43 @@
+"""Running any recurrent cell over time, one call for each step."""
+
+import jax
+import jax.numpy as jnp
+
+from fnn.core.context import Context
+from fnn.core.effects import commit, unbind
+from fnn.core.module import Module
+from fnn.core.paths import Tree
+
+
+def step_by_step(
+    cell: Module, x: jax.Array, state: Tree, real: jax.Array, reverse: bool
+) -> tuple[jax.Array, Tree]:
+    """The outputs and last state of the bound `cell(x, state)` over `(time, batch, features)`.
+
+    `real`, `(time, batch, 1)`, marks the steps within each sequence's length.
+    """
+    params, ctx = unbind(cell)
+
+    def step(carry: tuple[Context, Tree], now: Tree) -> tuple[tuple[Context, Tree], jax.Array]:
+        (ctx, before), (x, real) = carry, now
+        (y, after), ctx = cell.run(params, ctx, x, before)
+        before = jax.tree.map(jnp.zeros_like, after) if before is None else before
+        return (ctx, jax.tree.map(lambda new, old: _where(real, new, old), after, before)), y
+
+    x = _reversed(x, real) if reverse else x
+    # The cell makes its own first state from None, so the first step is outside the scan.
+    carry, first = step((ctx, state), (x[0], real[0]))
+    (ctx, last), rest = jax.lax.scan(step, carry, (x[1:], real[1:]))
+    commit(cell, ctx)
+    outputs = jnp.concatenate([first[None], rest])
+    return _reversed(outputs, real) if reverse else outputs, last
+
+
+def _where(real: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
+    return jnp.where(real.reshape(-1, *[1] * (new.ndim - 1)), new, jnp.asarray(old, new.dtype))
+
+
+def _reversed(x: jax.Array, real: jax.Array) -> jax.Array:
+    """Each sequence turned round within its length."""
+    steps = jnp.arange(len(x))[:, None, None]
+    return jnp.take_along_axis(x, jnp.where(real, real.sum(0) - 1 - steps, steps), 0)
