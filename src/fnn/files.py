@@ -30,7 +30,7 @@ def local(path: PathLike) -> Path:
             f"{text} is a URL, and fnn reads and writes local files only. Mount that storage, or "
             "copy to and from it. If this is a local path, give it from the root."
         )
-    return Path(path).expanduser()
+    return Path(os.path.expanduser(text))  # noqa: PTH111  pathlib's raises for an unknown user
 
 
 @contextlib.contextmanager

@@ -97,6 +97,7 @@ def test_cudnn_is_asked_for_on_a_gpu_refused_elsewhere_and_left_out_of_programs(
     monkeypatch.setattr(attending.jax, "default_backend", lambda: "cpu")
     with pytest.raises(ValueError, match="needs an NVIDIA GPU"):
         fused.apply(params, x)
+    assert_close(fnn.export.inference(fused, params, x)(x), plain.apply(params, x))
 
     def stand_in(*qkv, implementation, real=jax.nn.dot_product_attention, **options):
         asked.append(implementation)
@@ -105,5 +106,7 @@ def test_cudnn_is_asked_for_on_a_gpu_refused_elsewhere_and_left_out_of_programs(
     monkeypatch.setattr(attending.jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
     assert_close(fused.apply(params, x, key_mask=real), plain.apply(params, x, key_mask=real))
-    assert_close(fnn.export.inference(fused, params, x)(x), plain.apply(params, x))
+    assert asked == ["cudnn"]
+    free = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 5, 8"), np.float32)
+    jax.eval_shape(fused.apply, params, free)
     assert asked == ["cudnn"]

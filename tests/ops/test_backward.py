@@ -68,9 +68,12 @@ def test_recurrence(cell, reverse, batch):
         )
 
     def plain(weight, bias, gates, *state):
-        return recurrence.plain(
-            cell._update, lambda h: h @ weight + bias, gates, real, state, reverse
-        )
+        outputs = [None] * len(gates)
+        for t in sorted(range(len(gates)), reverse=reverse):
+            after = cell._update(gates[t], state[0] @ weight + bias, state)
+            state = [jnp.where(real[t], new, old) for new, old in zip(after, state, strict=True)]
+            outputs[t] = state[0]
+        return [jnp.stack(outputs), *state]
 
     width, state = 2 * cell._gates, [normal(batch, 2, seed=i) for i in range(cell._parts)]
     inputs = normal(2, width), normal(width), normal(4, batch, width), *state

@@ -151,7 +151,8 @@ def export_command(
         model, params, buffers = folder.trained(averaged=averaged, best=best)
         whole = nn.Sequential(preprocess=preprocessing, model=model, restore=preprocessing.restore)
         program = export.inference(whole, {"model": params}, x, buffers={"model": buffers})
-    program.metadata = preprocessing.model_dump(include={"columns", "classes"}, exclude_none=True)
+    names = {"columns", "classes"}
+    program.metadata = preprocessing.model_dump(mode="json", include=names, exclude_none=True)
     if text:
         write_text(file, program.text())
     else:

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fnn.core.errors import Error, ShapeError
+from fnn.core.errors import ArgumentError, Error, ShapeError
 from fnn.core.keys import is_key, unwrap_key
 from fnn.core.paths import Tree, describe, flatten
 from fnn.export.function import PLATFORMS, Function
@@ -46,6 +46,10 @@ def check(
         found = (_compare(p, got[p], want[p], tolerance) for p in want if compared(p))
         return next(filter(None, found), None)
 
+    try:
+        jax.eval_shape(original, {**arguments, batched: whole})
+    except ArgumentError:  # it asks for a kernel that this machine lacks, and the program does not
+        return
     if size and (found := difference(whole)):
         message = f"the program differs from the model on the example: {found[0]}. {_ADVICE}"
         if found[1]:
