@@ -1,8 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+CXX_FILES := $(wildcard $(foreach kind,cc h,kernels/*.$(kind) kernels/*/*.$(kind))) tests/ops/check.cc
+BUILD_FILES := pyproject.toml CMakeLists.txt $(CXX_FILES)
 
-.PHONY: demo test soak lowest lint docs benchmark
+.PHONY: demo test soak sanitize lowest lint docs benchmark
 
 demo: $(VENV)/.core
 	$(BIN)/fnn train mnist --out runs/demo --overwrite
@@ -14,6 +16,9 @@ soak: $(VENV)/.test
 	FNN_DRAWS=500 FNN_KILLS=50 $(BIN)/pytest -q -n auto --dist worksteal -m "" -k "plain_loop or killed_at or random_trees"
 	$(BIN)/python -m benchmarks.precision
 
+sanitize: $(VENV)/.test
+	bash kernels/sanitize.sh $(BIN)
+
 lowest:
 	uv venv -q --clear -p 3.11 .venv-lowest
 	uv pip install -q -p .venv-lowest --resolution lowest-direct -e ".[test,pretrained]"
@@ -24,6 +29,10 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	printf '%s\n' $(filter %.cc,$(CXX_FILES)) | xargs -P2 -I{} $(BIN)/clang-tidy --quiet {} -- -std=c++17 \
+	  $(if $(filter x86_64,$(shell uname -m)),-mavx2 -mfma) -Wall -Wextra -Ikernels \
+	  -isystem "$$($(BIN)/python -c 'import jax; print(jax.ffi.include_dir())')"
 
 docs: $(VENV)/.docs
 	$(BIN)/sphinx-build -q -W --keep-going docs build/docs
@@ -34,10 +43,10 @@ benchmark: $(VENV)/.benchmark
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.core: pyproject.toml | $(BIN)/python
+$(VENV)/.core: $(BUILD_FILES) | $(BIN)/python
 	$(BIN)/pip install -q -e .
 	touch $@
 
-$(VENV)/.%: pyproject.toml | $(BIN)/python
+$(VENV)/.%: $(BUILD_FILES) | $(BIN)/python
 	$(BIN)/pip install -q -e ".[$*]"
 	touch $@

@@ -1,6 +1,7 @@
 """Set-up for the tests and the doctests."""
 
 import atexit
+import ctypes
 import os
 import shutil
 import tempfile
@@ -13,6 +14,11 @@ import optax
 import pytest
 
 import fnn
+from fnn.ops import native
+
+if build := os.environ.get("FNN_TEST_KERNELS"):  # a sanitizer's, which has one instruction set
+    native._open = lambda name: ctypes.CDLL(f"{build}/lib{name}.so")
+    native.instruction_sets = lambda: [os.environ[native.VARIABLE]]
 
 # One compilation cache serves the workers and every process that a test starts.
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:

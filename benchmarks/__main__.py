@@ -13,17 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import TUNED_ALLOCATOR, WORKLOADS
 
-# Left alone, glibc returns freed memory to the system and faults it in again at each step, which
-# costs PyTorch 40% on the CNN. Every contestant gets an allocator that keeps it.
-ENVIRONMENT = {
-    "MALLOC_TRIM_THRESHOLD_": str(2**32),
-    "MALLOC_MMAP_THRESHOLD_": str(2**32),
-    "MALLOC_ARENA_MAX": "1",
-    "KERAS_BACKEND": "jax",
-    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-}
+ENVIRONMENT = TUNED_ALLOCATOR | {"KERAS_BACKEND": "jax", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 CONTESTANTS = [
     *(("fnn", variant) for variant in ("step", "by-hand", "scan", "fit")),
     *(("torch", variant) for variant in ("eager", "compile")),
@@ -82,7 +74,9 @@ def race(name: str, options: argparse.Namespace) -> None:
     workload, named = WORKLOADS[name], {}
     with contextlib.ExitStack() as stack:
         for library, variant in CONTESTANTS:
-            if not {library, variant} & {*options.without}:
+            # A call of fit traces its step, which only a long run repays.
+            short_fit = variant == "fit" and not workload.shuffles
+            if not short_fit and not {library, variant} & {*options.without}:
                 worker = Worker(
                     dict(options.python).get(library, sys.executable), library, variant, name
                 )

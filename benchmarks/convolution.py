@@ -1,10 +1,12 @@
 """A sweep over random convolutions, forward and backward: `python -m benchmarks.convolution`.
 
-With `--all` it times every lowering, which is where the rule in `fnn.ops.convolution.choose` comes
-from (seeds 0 to 3). Without, it checks "auto" against XLA's own convolution, on another seed.
+It times fnn beside XLA's own convolution, and measures the error against float64. `--forms` times
+the kernels' direct and Winograd forms too, which sets the rule in `kernels/convolution/choice.cc`.
+Seeds 0 to 3 are for tuning.
 """
 
 import argparse
+import dataclasses
 import functools
 import time
 
@@ -13,35 +15,60 @@ import jax.numpy as jnp
 import numpy as np
 
 import fnn
-from fnn.ops import conv_direct, conv_transformed, convolution
+from fnn.ops.convolution.contractions import Convolution
 from fnn.ops.windows import Windows
+from tests.ops.definitions import by_definition, swapped
+
+SIZES = {
+    1: [16, 50, 128, 500, 4000],
+    2: [4, 7, 8, 12, 14, 16, 28, 32, 56, 64],
+    3: [4, 8, 12, 16, 24],
+}
 
 
-def random_problem(rng):
+@dataclasses.dataclass
+class Problem:
+    x: tuple[int, ...]
+    w: tuple[int, ...]
+    transposed: bool
+    options: dict[str, int]
+
+    def convolve(self, x, w):
+        return (fnn.ops.conv_transpose if self.transposed else fnn.ops.conv)(x, w, **self.options)
+
+    def plain(self, x, w):
+        with fnn.ops.plain():
+            return self.convolve(x, w)
+
+    def forced(self, algorithm, x, w):
+        windows = Windows.over(x.shape, w.shape[:-2], 1, self.options["padding"])
+        return Convolution(windows, 1, algorithm).of(x, w)
+
+
+def random_problem(rng, for_winograd):
     """Shapes as networks have them, of 10 million to 1 billion multiplications."""
+
+    def among(*choices):
+        return int(rng.choice(choices))
+
     while True:
-        batch, size = (
-            rng.choice([4, 8, 16, 32, 64]),
-            rng.choice([4, 7, 8, 12, 14, 16, 28, 32, 56, 64]),
-        )
-        channels = rng.choice([1, 3, 8, 16, 20, 32, 48, 64, 128, 256])
-        out, window = (
-            rng.choice([8, 16, 24, 32, 50, 64, 128, 256]),
-            rng.choice([1, 2, 3, 3, 3, 5, 5, 7]),
-        )
-        stride, groups = rng.choice([1, 1, 1, 2]), rng.choice([1] * 8 + [2, channels])
-        padding, out = window // 2 * rng.integers(2), channels if 1 < groups == channels else out
-        if channels % groups or out % groups or size < window:
+        rank, batch = among(1, 2, 2, 2, 3), among(1, 4, 8, 16, 32, 64)
+        size, window = among(*SIZES[rank]), among(1, 2, 3, 3, 3, 4, 5, 5, 7)
+        channels = among(1, 3, 8, 16, 20, 32, 48, 64, 128, 256)
+        out, groups = among(1, 3, 8, 16, 24, 32, 50, 64, 128, 256), among(*[1] * 8, 2, channels)
+        out, transposed = channels if 1 < groups == channels else out, rng.random() < 0.25
+        stride, dilation = among(1, 1, 1, 2), among(*[1] * 7, 2)
+        span = (window - 1) * dilation + 1
+        fits = (rank, groups, stride, dilation, transposed) == (2, 1, 1, 1, False)
+        if for_winograd and not (fits and window in (3, 5)):
             continue
-        x, w = (
-            map(int, (batch, size, size, channels)),
-            map(int, (window, window, channels // groups, out)),
-        )
-        x, w = tuple(x), tuple(w)
-        windows = Windows.over(x, w[:2], int(stride), int(padding))
-        work = batch * np.prod(windows.output) * np.prod(w) * (8 if groups > 2 else 1)
-        if 1e7 <= work <= 1e9:
-            return x, w, windows
+        if channels % groups or out % groups or size < span:
+            continue
+        x, w = (batch, *[size] * rank, channels), (*[window] * rank, channels // groups, out)
+        work = batch * (size if transposed else size / stride) ** rank * np.prod(w)
+        if 1e7 <= work * (8 if groups > 2 else 1) <= 1e9:
+            options = {"stride": stride, "dilation": dilation, "groups": groups}
+            return Problem(x, w, transposed, options | {"padding": (span - 1) // 2 * among(0, 1)})
 
 
 def both_passes(conv, x, w, dy):
@@ -63,8 +90,8 @@ def fastest(functions, operands):
     times = {name: [] for name in functions}
     for function in functions.values():
         jax.block_until_ready(function(*operands))
-    deadline = time.perf_counter() + 0.5 * len(functions)
-    while len(times["plain"]) < 2 or time.perf_counter() < deadline:
+    deadline = time.perf_counter() + 0.1 * len(functions)
+    while len(times["auto"]) < 2 or time.perf_counter() < deadline:
         for name, function in functions.items():
             start = time.perf_counter()
             jax.block_until_ready(function(*operands))
@@ -72,81 +99,54 @@ def fastest(functions, operands):
     return {name: min(seconds) for name, seconds in times.items()}
 
 
-def error_against_float64(results, operands, windows):
-    """Of the output and both gradients, against NumPy, a cell of the window at a time."""
-    (dx, dw, y), (x, w, dy) = (jax.tree.map(np.float64, tree) for tree in (results, operands))
-    groups, worst = x.shape[-1] // w.shape[2], 0.0
-    padded, want = np.pad(x, [(0, 0), *windows.padding, (0, 0)]), [0, np.zeros_like(w), 0 * y]
-    want[0], (rows, columns), stride = np.zeros_like(padded), windows.output, windows.stride[0]
-    for i, j, g in np.ndindex(*windows.window, groups):
-        inputs, outputs = (slice(g * n, (g + 1) * n) for n in (w.shape[2], w.shape[3] // groups))
-        cells = np.s_[:, i : i + stride * rows : stride, j : j + stride * columns : stride, inputs]
-        want[0][cells] += np.tensordot(dy[..., outputs], w[i, j, :, outputs].T, 1)
-        want[1][i, j, :, outputs] = np.tensordot(padded[cells], dy[..., outputs], [(0, 1, 2)] * 2)
-        want[2][..., outputs] += np.tensordot(padded[cells], w[i, j, :, outputs], 1)
-    edge = windows.padding[0][0]
-    want[0] = want[0][:, edge : edge + x.shape[1], edge : edge + x.shape[2]]
-    for got, expected in zip((dx, dw, y), want, strict=True):
-        worst = max(worst, abs(got - expected).max() / abs(expected).max())
-    return worst
-
-
-def candidates(x, w, windows):
-    found = [conv_direct.canonical] if x[-1] // w[2] <= 2 else [conv_direct.depthwise]
-    if np.prod([x[0], *windows.output, windows.cells, x[-1]]) < 3e7 and x[-1] // w[2] <= 2:
-        found.append(conv_direct.unfolded)
-    if x[-1] == w[2] and windows.cells > 1:
-        found += [conv_transformed.banded] * (x[2] * x[3] <= 128)
-        found += [conv_transformed.spectral] * (x[1] <= 32 and x[3] * w[3] <= 2**14)
-        found += [conv_transformed.winograd] * (w[0] <= 3 and windows.stride[0] == 1)
-    return {lowering.__name__: functools.partial(lowering, windows=windows) for lowering in found}
+def error_against_float64(problem, results, x, w, dy):
+    """The worst of the output's and both gradients', each relative to its largest value."""
+    rank, groups = len(problem.x) - 2, problem.options["groups"]
+    options = {name: [problem.options[name]] * rank for name in ("stride", "dilation")}
+    options |= {"padding": [(problem.options["padding"],) * 2] * rank, "groups": groups}
+    if problem.transposed:
+        y, dx, dw = by_definition(dy, swapped(w, groups), x, **options)
+        expected = y, swapped(dw, groups), dx
+    else:
+        y, dx, dw = by_definition(x, w, dy, **options)
+        expected = dx, dw, y
+    return max(
+        abs(np.asarray(a) - b).max() / abs(b).max() for a, b in zip(results, expected, strict=True)
+    )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=4)
     parser.add_argument("--count", type=int, default=100)
-    parser.add_argument("--all", action="store_true")
+    parser.add_argument("--forms", action="store_true")
     options, summary = parser.parse_args(), []
     rng = np.random.default_rng(options.seed)
     for _ in range(options.count):
-        x, w, windows = random_problem(rng)
-        operands = [
-            jnp.asarray(rng.normal(size=s), "f4") for s in (x, w, (x[0], *windows.output, w[3]))
-        ]
-        settings = {"stride": windows.stride, "padding": windows.padding, "groups": x[3] // w[2]}
-        convs = {"plain": functools.partial(conv_direct.plain, windows=windows)}
-        convs |= (
-            candidates(x, w, windows)
-            if options.all
-            else {"auto": functools.partial(fnn.ops.conv, **settings)}
-        )
-        functions = {
-            name: jax.jit(functools.partial(both_passes, conv)) for name, conv in convs.items()
-        }
-        if not options.all:
-            functions["two in scan"] = jax.jit(functools.partial(in_scan, convs["auto"]))
+        problem = random_problem(rng, options.forms)
+        inputs = [rng.standard_normal(shape, "f4") for shape in (problem.x, problem.w)]
+        inputs.append(rng.standard_normal(jax.eval_shape(problem.convolve, *inputs).shape, "f4"))
+        convs, operands = {"auto": problem.convolve}, jax.device_put(inputs)
+        if options.forms:
+            convs |= {
+                name: functools.partial(problem.forced, name) for name in ("direct", "winograd")
+            }
+        else:
+            convs["plain"] = problem.plain
+        functions = {name: jax.jit(functools.partial(both_passes, f)) for name, f in convs.items()}
+        if not options.forms:
+            functions["two in scan"] = jax.jit(functools.partial(in_scan, problem.convolve))
         times = fastest(functions, operands)
-        chosen = convolution.choose(x, w, jnp.float32, windows, "auto").__name__
-        ratios = " ".join(
-            f"{name} {t / times['plain']:.2f}" for name, t in times.items() if name != "plain"
-        )
-        print(x, w, f"stride {windows.stride[0]} pad {windows.padding[0][0]}:", end=" ")
-        print(f"plain {1e3 * times['plain']:.1f} ms; {ratios}; chose {chosen}", flush=True)
-        if not options.all:
-            error = error_against_float64(functions["auto"](*operands), operands, windows)
-            print(f"    error {error:.1e}")
-            summary.append(
-                (times["auto"] / times["plain"], times["two in scan"] / 2 / times["auto"], error)
-            )
+        print(problem, *(f"{name} {1e3 * t:.2f} ms;" for name, t in times.items()), flush=True)
+        if not options.forms:
+            error = error_against_float64(problem, functions["auto"](*operands), *inputs)
+            auto = times["auto"]
+            summary.append((auto / times["plain"], times["two in scan"] / 2 / auto, error))
     if summary:
         ratio, scan, error = np.array(summary).T
-        print(f"auto over plain: median {np.median(ratio):.2f}, worst {ratio.max():.2f}", end=", ")
-        print(
-            f"{(ratio > 1.15).sum()} above 1.15. In a scan: at worst {scan.max():.2f} times",
-            end=" ",
-        )
-        print(f"as slow. Error against float64: at worst {error.max():.1e}.")
+        print(f"Over XLA's time: a median of {np.median(ratio):.2f}, at worst {ratio.max():.2f}.")
+        print(f"In a scan, at worst {scan.max():.2f} times as long.")
+        print(f"The error against float64 is at most {error.max():.1e}.")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,14 @@ import dataclasses
 
 import numpy as np
 
+# Left alone, glibc returns freed memory to the system and faults it in again at each step, which
+# costs PyTorch 40% on the CNN. Every contestant gets an allocator that keeps it.
+TUNED_ALLOCATOR = {
+    "MALLOC_TRIM_THRESHOLD_": str(2**32),
+    "MALLOC_MMAP_THRESHOLD_": str(2**32),
+    "MALLOC_ARENA_MAX": "1",
+}
+
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
@@ -34,10 +42,12 @@ class Workload:
         return x, x.sum(-1, keepdims=True)
 
 
-# The inputs, the width and the stride of each block of ResNet-20.
-RESNET_BLOCKS = (
-    [(16, 16, 1)] * 3 + [(16, 32, 2)] + [(32, 32, 1)] * 2 + [(32, 64, 2)] + [(64, 64, 1)] * 2
-)
+def resnet_stages(large: bool) -> list[list[tuple[int, int, int]]]:
+    """The inputs, the width and the stride of each block of ResNet-18, or of ResNet-20."""
+    widths, blocks = ((64, 128, 256, 512), 2) if large else ((16, 32, 64), 3)
+    firsts = [(widths[0], widths[0], 1), *((width // 2, width, 2) for width in widths[1:])]
+    return [[first, *[(first[1], first[1], 1)] * (blocks - 1)] for first in firsts]
+
 
 WORKLOADS = {
     "cnn": Workload(
@@ -45,6 +55,7 @@ WORKLOADS = {
     ),
     "mlp": Workload("MLP", (128, 784), 784 * 512 + 512 * 256 + 2560, 10, batches=32),
     "resnet": Workload("ResNet-20", (64, 32, 32, 3), 40.8e6, 10),
+    "resnet18": Workload("ResNet-18", (16, 224, 224, 3), 1.814e9, 1000),
     "separable": Workload("Depthwise-separable", (32, 32, 32, 3), 1024 * 64 * (27 + 4 * 73), 10),
     "gpt": Workload("GPT", (8, 256), 256 * 256**2 * (4 * (12 + 2) + 1), 256, tokens=True),
     "lstm": Workload("LSTM", (32, 100, 256), 100 * 8 * 256**2, 10),

@@ -83,6 +83,14 @@ def test_half_precision_is_drawn_in_float32_and_jit_agrees(initializer):
     assert {initializer: 1}[pickle.loads(pickle.dumps(initializer))] == 1
 
 
+@pytest.mark.parametrize("initializer", [i for i in RANDOM if "Orth" not in repr(i)], ids=repr)
+def test_values_cut_from_a_longer_draw_equal_those_of_an_exact_one(initializer, monkeypatch):
+    shapes = (1, 1), (13, 5), (300, 301)
+    cut = [initializer(KEY, shape) for shape in shapes]
+    monkeypatch.setattr(init, "_STOCK_SIZES", (0,))
+    assert_identical(cut, [initializer(KEY, shape) for shape in shapes])
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [

@@ -4,7 +4,7 @@ import numpy as np
 from equinox import nn
 
 from benchmarks.contestants import optax_recipe
-from benchmarks.workloads import RESNET_BLOCKS
+from benchmarks.workloads import resnet_stages
 
 VERSION = eqx.__version__
 RELU = nn.Lambda(jax.nn.relu)
@@ -30,8 +30,8 @@ def normed_conv(keys, inputs, outputs, window, stride=1, groups=1):
     return conv, nn.BatchNorm(outputs, "batch", mode="batch")
 
 
-def classifier(keys, *layers):
-    return [*layers, nn.Lambda(lambda x: x.mean((1, 2))), nn.Linear(64, 10, key=next(keys))]
+def classifier(keys, *layers, head=(64, 10)):
+    return [*layers, nn.Lambda(lambda x: x.mean((1, 2))), nn.Linear(*head, key=next(keys))]
 
 
 class Block(nn.StatefulLayer):
@@ -52,9 +52,12 @@ class Block(nn.StatefulLayer):
         return jax.nn.relu(x + y), state
 
 
-def resnet(keys):
-    stem = normed_conv(keys, 3, 16, 3)
-    return classifier(keys, *stem, RELU, *(Block(keys, *sizes) for sizes in RESNET_BLOCKS))
+def resnet(keys, large=False):
+    blocks = [Block(keys, *sizes) for stage in resnet_stages(large) for sizes in stage]
+    if not large:
+        return classifier(keys, *normed_conv(keys, 3, 16, 3), RELU, *blocks)
+    stem = *normed_conv(keys, 3, 64, 7, 2), RELU, nn.MaxPool2d(3, 2, 1)
+    return classifier(keys, *stem, *blocks, head=(512, 1000))
 
 
 def separable(keys):
@@ -100,6 +103,7 @@ MODELS = {
     "cnn": cnn,
     "mlp": mlp,
     "resnet": resnet,
+    "resnet18": lambda keys: resnet(keys, large=True),
     "separable": separable,
     "gpt": lambda keys: [GPT(keys)],
     "lstm": lambda keys: [

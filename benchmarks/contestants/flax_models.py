@@ -1,10 +1,12 @@
+import functools
+
 import flax
 import jax
 import optax
 from flax import nnx
 
 from benchmarks.contestants import optax_recipe
-from benchmarks.workloads import RESNET_BLOCKS
+from benchmarks.workloads import resnet_stages
 
 VERSION = f"{flax.__version__}, JAX {jax.__version__}"
 
@@ -32,8 +34,8 @@ def normed_conv(rngs, inputs, outputs, window, stride=1, groups=1):
     return conv, nnx.BatchNorm(outputs, rngs=rngs)
 
 
-def classifier(rngs, *layers):
-    return nnx.Sequential(*layers, lambda x: x.mean((1, 2)), nnx.Linear(64, 10, rngs=rngs))
+def classifier(rngs, *layers, head=(64, 10)):
+    return nnx.Sequential(*layers, lambda x: x.mean((1, 2)), nnx.Linear(*head, rngs=rngs))
 
 
 class Block(nnx.Module):
@@ -51,9 +53,13 @@ class Block(nnx.Module):
         return nnx.relu(self.body(x) + (self.skip(x) if self.skip else x))
 
 
-def resnet(rngs):
-    stem = normed_conv(rngs, 3, 16, 3)
-    return classifier(rngs, *stem, nnx.relu, *(Block(rngs, *sizes) for sizes in RESNET_BLOCKS))
+def resnet(rngs, large=False):
+    blocks = [Block(rngs, *sizes) for stage in resnet_stages(large) for sizes in stage]
+    if not large:
+        return classifier(rngs, *normed_conv(rngs, 3, 16, 3), nnx.relu, *blocks)
+    pool = functools.partial(nnx.max_pool, window_shape=(3, 3), strides=(2, 2), padding="SAME")
+    stem = *normed_conv(rngs, 3, 64, 7, 2), nnx.relu, pool
+    return classifier(rngs, *stem, *blocks, head=(512, 1000))
 
 
 def separable(rngs):
@@ -93,6 +99,7 @@ MODELS = {
     "cnn": CNN,
     "mlp": mlp,
     "resnet": resnet,
+    "resnet18": lambda rngs: resnet(rngs, large=True),
     "separable": separable,
     "gpt": GPT,
     "lstm": lstm,

@@ -33,6 +33,7 @@ MODELS = {
     "cnn": fnn.models.LeNet,
     "mlp": lambda: fnn.models.MLP([784, 512, 256, 10]),
     "resnet": lambda: fnn.models.ResNet(20, 10),
+    "resnet18": lambda: fnn.models.ResNet(18),
     "separable": separable,
     "gpt": lambda: fnn.models.GPT2(256, context=256, width=256, depth=4, heads=4),
     "lstm": Recurrent,

@@ -1,9 +1,11 @@
+import itertools
+
 import jax
 import keras
 from keras import layers, ops
 
 from benchmarks.contestants import optax_recipe
-from benchmarks.workloads import RESNET_BLOCKS
+from benchmarks.workloads import resnet_stages
 
 VERSION = keras.__version__
 
@@ -23,12 +25,13 @@ def normed_conv(x, filters, window, stride=1):
     return layers.BatchNormalization()(x)
 
 
-def resnet(x):
-    x = ops.relu(normed_conv(x, 16, 3))
-    for _, width, stride in RESNET_BLOCKS:
+def resnet(x, large=False):
+    x = ops.relu(normed_conv(x, 64, 7, 2) if large else normed_conv(x, 16, 3))
+    x = layers.MaxPooling2D(3, 2, "same")(x) if large else x
+    for _, width, stride in itertools.chain(*resnet_stages(large)):
         y = normed_conv(ops.relu(normed_conv(x, width, 3, stride)), width, 3)
         x = ops.relu(y + (normed_conv(x, width, 1, stride) if stride > 1 else x))
-    return layers.Dense(10)(ops.mean(x, (1, 2)))
+    return layers.Dense(1000 if large else 10)(ops.mean(x, (1, 2)))
 
 
 def separable(x):
@@ -62,6 +65,7 @@ MODELS = {
     "cnn": cnn,
     "mlp": mlp,
     "resnet": resnet,
+    "resnet18": lambda x: resnet(x, large=True),
     "separable": separable,
     "gpt": gpt,
     "lstm": lambda x: layers.Dense(10)(layers.LSTM(256)(x)),

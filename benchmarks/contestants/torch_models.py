@@ -3,7 +3,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from benchmarks.workloads import RESNET_BLOCKS
+from benchmarks.workloads import resnet_stages
 
 VERSION = torch.__version__
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -53,16 +53,20 @@ class Block(nn.Module):
 
 
 class ResNet(nn.Module):
-    def __init__(self):
+    def __init__(self, large=False):
         super().__init__()
-        self.conv1, self.bn1, self.fc = conv(3, 16, 3), nn.BatchNorm2d(16), nn.Linear(64, 10)
-        blocks = [Block(*sizes) for sizes in RESNET_BLOCKS]
-        self.layer1, self.layer2, self.layer3 = (
-            nn.Sequential(*blocks[i : i + 3]) for i in (0, 3, 6)
-        )
+        self.conv1 = conv(3, 64, 7, 2) if large else conv(3, 16, 3)
+        self.bn1 = nn.BatchNorm2d(self.conv1.out_channels)
+        self.maxpool = nn.MaxPool2d(3, 2, 1) if large else nn.Identity()
+        self.stages = [nn.Sequential(*(Block(*b) for b in s)) for s in resnet_stages(large)]
+        for i, stage in enumerate(self.stages, 1):
+            self.add_module(f"layer{i}", stage)
+        self.fc = nn.Linear(512, 1000) if large else nn.Linear(64, 10)
 
     def forward(self, x):
-        x = self.layer3(self.layer2(self.layer1(self.bn1(self.conv1(x)).relu_())))
+        x = self.maxpool(self.bn1(self.conv1(x)).relu_())
+        for stage in self.stages:
+            x = stage(x)
         return self.fc(x.mean((2, 3)))
 
 
@@ -119,6 +123,7 @@ MODELS = {
     "cnn": CNN,
     "mlp": MLP,
     "resnet": ResNet,
+    "resnet18": lambda: ResNet(large=True),
     "separable": separable,
     "gpt": GPT,
     "lstm": Recurrent,

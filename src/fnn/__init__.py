@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from fnn import data, init, losses, metrics, nn, ops, optim, parallel
+from fnn import data, init, losses, metrics, moved, nn, ops, optim, parallel
 from fnn.core.context import Buffers, Context, Params
 from fnn.core.declarations import Buffer, param
 from fnn.core.effects import commit, is_training, next_key, unbind
@@ -40,6 +40,8 @@ else:
     def __dir__() -> list[str]:
         return __all__
 
+
+moved.install()
 
 __version__ = "0.1.0"
 

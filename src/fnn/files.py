@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeAlias
 
+import platformdirs
+
 from fnn.core.errors import ArgumentError, FileError
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -31,6 +33,11 @@ def local(path: PathLike) -> Path:
             "copy to and from it. If this is a local path, give it from the root."
         )
     return Path(os.path.expanduser(text))  # noqa: PTH111  pathlib's raises for an unknown user
+
+
+def cache_folder() -> Path:
+    """Where downloads and compilations are kept."""
+    return local(os.environ.get("FNN_CACHE") or platformdirs.user_cache_dir("fnn"))
 
 
 @contextlib.contextmanager

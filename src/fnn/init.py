@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
@@ -25,15 +25,25 @@ __all__ = ["Constant", "Kaiming", "Normal", "Orthogonal", "TruncatedNormal", "Un
 
 # Above the number of different shapes in a ResNet-50.
 _KEPT_SHAPES = 32
+# Drawing so many values takes far less time than compiling a draw of the exact number.
+_STOCK_SIZES = 2**16, 2**20
 
 
 class _Distribution(abc.ABC):
+    _is_elementwise: ClassVar[bool] = False  # whether the values do not depend on the shape
+
     def __call__(
         self, key: jax.Array, shape: Sequence[int], dtype: DTypeLike = jnp.float32
     ) -> jax.Array:
         if not jnp.issubdtype(dtype, jnp.inexact):
             raise ArgumentError(f"{self} draws floats, not {jnp.dtype(dtype)}")
-        return self._draw(key, tuple(shape), jnp.promote_types(dtype, jnp.float32)).astype(dtype)
+        wide, size = jnp.promote_types(dtype, jnp.float32), math.prod(shape)
+        if self._is_elementwise and _gives_prefixes(key) and size <= _STOCK_SIZES[-1]:
+            stock = self._draw(key, (min(n for n in _STOCK_SIZES if n >= size),), wide)
+            if not (isinstance(stock, jax.core.Tracer) or stock.committed):
+                values = np.asarray(stock)[:size].reshape(shape).astype(dtype)
+                return jnp.asarray(jax.device_put(values))
+        return self._draw(key, tuple(shape), wide).astype(dtype)
 
     @abc.abstractmethod
     def _draw(self, key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
@@ -43,6 +53,13 @@ class _Distribution(abc.ABC):
         if len(shape) < 2:
             raise ShapeError(f"{self} needs a weight with inputs and outputs; got shape {shape}")
         return max(math.prod(shape[:-1]), 1), max(math.prod(shape[:-2]) * shape[-1], 1)
+
+
+def _gives_prefixes(key: jax.Array) -> bool:
+    """Whether a short draw is the start of a long one."""
+    concrete = isinstance(key, jax.Array) and not isinstance(key, jax.core.Tracer)
+    counted = concrete and jax.random.key_impl(key) == "threefry2x32"
+    return counted and jax.config.jax_threefry_partitionable
 
 
 @functools.lru_cache(maxsize=_KEPT_SHAPES)
@@ -130,6 +147,8 @@ class Normal(_Distribution):
     mean: float = 0.0
     std: float = 1.0
 
+    _is_elementwise = True
+
     def __post_init__(self) -> None:
         check_real("mean", self.mean)
         check_real("std", self.std, 0)
@@ -158,6 +177,8 @@ class Uniform(_Distribution):
     low: float = -1.0
     high: float = 1.0
 
+    _is_elementwise = True
+
     def __post_init__(self) -> None:
         check_real("high", self.high, check_real("low", self.low))
 
@@ -178,7 +199,7 @@ class Xavier(_Distribution):
 
     def _draw(self, key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
         variance = 2 * self.gain**2 / sum(self._fans(shape))
-        return _centred(self.distribution, variance)._draw(key, shape, dtype)
+        return _centred(self.distribution, variance)(key, shape, dtype)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -196,7 +217,7 @@ class Kaiming(_Distribution):
 
     def _draw(self, key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
         variance = 2 / (1 + self.negative_slope**2) / self._fans(shape)[self.mode == "fan_out"]
-        return _centred(self.distribution, variance)._draw(key, shape, dtype)
+        return _centred(self.distribution, variance)(key, shape, dtype)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -3,14 +3,17 @@ import signal
 import subprocess
 import sys
 import tomllib
+import warnings
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from PIL import Image
 
 import fnn
 from fnn.data.digits import BUNDLED
+from fnn.ops import native
 from tests.support import assert_close, assert_identical, python
 
 SHORT = "train housing --out run --set train.epochs=2"
@@ -189,3 +192,23 @@ def test_a_run_can_be_validated_stopped_and_ranked_by_steps(cli):
     assert [row["step"] for row in rows] == [*range(4, 4 * len(rows) + 1, 4)]
     assert rows[-1]["val_loss"] >= rows[-2]["val_loss"]
     assert lines(cli("eval run --best --json"))[0]["loss"] == pytest.approx(rows[-2]["val_loss"])
+
+
+def test_the_version_names_the_kernels_and_training_says_once_when_they_are_missing(
+    cli, monkeypatch
+):
+    assert f"CPU kernels: {native.choice().name or 'none'}" in cli("--version")
+    monkeypatch.delenv(native.VARIABLE, raising=False)
+    monkeypatch.setattr(native, "choice", lambda: native.Choice(None, "they were not built"))
+    assert "none, since they were not built" in cli("--version")
+    with warnings.catch_warnings():
+        warnings.simplefilter("always")
+        errors = cli("train line --set train.epochs=2", errors=True)
+    assert errors.count("they were not built") == (jax.default_backend() == "cpu")
+
+
+def test_a_command_keeps_its_compilations_for_the_next(tmp_path, monkeypatch):
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+    command = "-m", "fnn", "train", "line", "--set", "train.epochs=1"
+    python(*command, cwd=tmp_path, env={"FNN_CACHE": str(tmp_path / "cache")})
+    assert [*(tmp_path / "cache/compiled").glob("jit_*")]

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import fnn
-from fnn.ops import conv_direct, conv_transformed, convolution
+from tests.ops.forms import EACH_FORM, using
 from tests.support import CLASSIFICATION, KEY, arrays, assert_close, hwio, nhwc
 
 REF, MODEL = arrays("mnist", "net"), fnn.models.LeNet()
@@ -20,27 +20,14 @@ def tree(prefix):
     return {name: {"weight": w, "bias": REF[f"{prefix}_{name}_b"]} for name, w in weights.items()}
 
 
-@pytest.mark.parametrize(
-    "lowering",
-    [
-        None,
-        conv_direct.plain,
-        conv_direct.canonical,
-        conv_direct.unfolded,
-        conv_transformed.banded,
-        conv_transformed.spectral,
-    ],
-    ids=lambda f: getattr(f, "__name__", "auto"),
-)
-def test_the_first_step_matches_fluid(lowering, monkeypatch):
-    if lowering:
-        monkeypatch.setattr(convolution, "choose", lambda *_: lowering)
-
+@EACH_FORM
+def test_the_first_step_matches_fluid(form):
     def loss(params, images, labels):
         logits = MODEL.apply(params, images)
         return fnn.losses.cross_entropy(logits, labels).mean(), jax.nn.softmax(logits)
 
-    got = jax.jit(jax.value_and_grad(loss, has_aux=True))(tree("init"), *BATCHES[0])
+    with using(form):
+        got = jax.jit(jax.value_and_grad(loss, has_aux=True))(tree("init"), *BATCHES[0])
     assert_close(got, ((REF["losses"][0], REF["probs0"]), tree("grad0")))
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import fnn
 from fnn import nn
-from fnn.ops import attending
+from fnn.ops import dot_attention
 from tests.support import KEY, assert_close, normal
 
 EVAL = fnn.Context(train=False)
@@ -94,7 +94,7 @@ def test_cudnn_is_asked_for_on_a_gpu_refused_elsewhere_and_left_out_of_programs(
     )
     params, x, asked = plain.init(KEY), normal(2, 5, 8), []
     real = np.array([[1, 1, 1, 0, 0], [0, 1, 1, 1, 1]])
-    monkeypatch.setattr(attending.jax, "default_backend", lambda: "cpu")
+    monkeypatch.setattr(dot_attention.jax, "default_backend", lambda: "cpu")
     with pytest.raises(ValueError, match="needs an NVIDIA GPU"):
         fused.apply(params, x)
     assert_close(fnn.export.inference(fused, params, x)(x), plain.apply(params, x))
@@ -103,7 +103,7 @@ def test_cudnn_is_asked_for_on_a_gpu_refused_elsewhere_and_left_out_of_programs(
         asked.append(implementation)
         return real(*qkv, implementation="xla", **options)
 
-    monkeypatch.setattr(attending.jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(dot_attention.jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
     assert_close(fused.apply(params, x, key_mask=real), plain.apply(params, x, key_mask=real))
     assert asked == ["cudnn"]

@@ -1,4 +1,5 @@
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -6,65 +7,77 @@ import numpy as np
 import pytest
 
 import fnn
-from fnn.ops import conv_direct, conv_transformed, convolution
+from fnn.ops.convolution import direct
+from fnn.ops.convolution.contractions import Convolution
+from fnn.ops.windows import Windows
+from tests.ops import definitions
+from tests.ops.forms import EACH_FORM, EACH_KERNEL, KERNELS, draws, using, with_gradients
 from tests.support import arrays, assert_close, cases, hwio, nhwc, normal
 
-# Each lowering, and which (spatial rank, groups, inputs per group) it takes.
-LOWERINGS = {
-    conv_direct.plain: lambda rank, groups, inputs: True,
-    conv_direct.canonical: lambda rank, groups, inputs: True,
-    conv_direct.unfolded: lambda rank, groups, inputs: True,
-    conv_direct.depthwise: lambda rank, groups, inputs: inputs == 1,
-    conv_transformed.banded: lambda rank, groups, inputs: rank == 2 and groups == 1,
-    conv_transformed.spectral: lambda rank, groups, inputs: rank == 2 and groups == 1,
-    conv_transformed.winograd: lambda rank, groups, inputs: rank == 2 and groups == 1,
-}
-EACH_LOWERING = pytest.mark.parametrize("lowering", LOWERINGS, ids=lambda f: f.__name__)
+# Around the widths of a vector, of a register tile and of a block.
+CHANNELS = [1, 2, 3, 4, 7, 8, 9, 15, 16, 17, 23, 24, 25, 31, 33, 48, 63, 65, 129, 200]
 
 
-@pytest.fixture
-def force(monkeypatch):
-    return lambda lowering: monkeypatch.setattr(convolution, "choose", lambda *_: lowering)
+def by_definition(x, w, *options, **named):
+    """The output, a random gradient for it, and those of `x` and `w`."""
+    dy = normal(*definitions.output_shape(x, w, *options, **named))
+    y, dx, dw = definitions.by_definition(x, w, dy, *options, **named)
+    return y, dy, dx, dw
 
 
-def by_definition(x, w, stride, padding, dilation, groups):
-    """The convolution in float64, an output position at a time."""
-    x, w = np.pad(np.float64(x), [(0, 0), *padding, (0, 0)]), np.float64(w)
-    spans = (np.array(w.shape[:-2]) - 1) * dilation + 1
-    y = np.zeros((len(x), *(x.shape[1:-1] - spans) // stride + 1, w.shape[-1]))
-    kernel = w.reshape(-1, w.shape[-2], groups, w.shape[-1] // groups)
-    for position in np.ndindex(y.shape[1:-1]):
-        starts = np.array(position) * stride
-        patch = x[:, *map(slice, starts, starts + spans, dilation)]
-        patch = patch.reshape(len(x), -1, groups, w.shape[-2])
-        y[:, *position] = np.einsum("nkgi,kigo->ngo", patch, kernel).reshape(len(x), -1)
-    return y
+def check(conv, x, w, options):
+    y, dy, *gradients = by_definition(x, w, **options)
+    assert_close(with_gradients(conv, (x, w), dy), (y, *gradients))
 
 
-def random_problem(rng, takes):
-    while not takes(*(choice := [int(rng.integers(1, 4)) for _ in range(3)])):
-        pass
-    rank, groups, inputs = choice
+def small_problem(rng, groups=None, inputs=None, outputs=None):
+    rank, *sizes = (int(n) for n in rng.integers(1, 4, 4))
+    groups, inputs, outputs = (
+        a or b for a, b in zip((groups, inputs, outputs), sizes, strict=True)
+    )
     window, stride, dilation = (rng.integers(1, top, rank) for top in (6 - rank, 4, 3))
     size = (window - 1) * dilation + stride + rng.integers(0, 4, rank)
-    x = rng.normal(size=(rng.integers(1, 4), *size, groups * inputs)).astype("f4")
-    w = rng.normal(size=(*window, inputs, groups * rng.integers(1, 4))).astype("f4")
+    x = normal(rng.integers(1, 4), *size, groups * inputs)
     padding = rng.integers(0, 4, (rank, 2)).tolist()
     options = {"stride": stride.tolist(), "padding": padding, "dilation": dilation.tolist()}
-    return x, w, options | {"groups": groups}
+    return x, normal(*window, inputs, groups * outputs), options | {"groups": groups}
 
 
-def with_gradients(fn, inputs, dy):
-    @jax.jit
-    def run(inputs, dy):
-        y, back = jax.vjp(fn, *inputs)
-        return y, *back(dy)
+def edge_problem(rng):
+    while True:
+        rank, kind = int(rng.choice([1, 2, 2, 3])), rng.choice(["dense", "grouped", "depthwise"])
+        first, second = (int(n) for n in rng.choice(CHANNELS, 2))
+        groups, inputs, outputs = {
+            "dense": (1, first, second),
+            "grouped": (int(rng.integers(2, 4)), first, second),
+            "depthwise": (first, 1, int(rng.choice([1, 1, 2]))),
+        }[kind]
+        window, stride, dilation = (
+            rng.choice(c, rank) for c in ([1, 2, 3, 5], [1, 1, 2, 3], [1, 1, 2])
+        )
+        padding = rng.integers(0, 5, (rank, 2)) * rng.integers(2)
+        if rng.random() < 0.15:
+            window, stride, padding = window**0, stride**0, padding * 0
+        size = rng.choice([1, 2, 5, 7, 13, 30] + [500] * (rank == 1), rank)
+        batch = rng.choice([1, 1, 2, 3, 9, 33])
+        work = batch * np.prod(size + padding.sum(1)) * window.prod() * groups * inputs * outputs
+        if (size + padding.sum(1) > (window - 1) * dilation).all() and work < 3e7:
+            x, w = normal(batch, *size, groups * inputs), normal(*window, inputs, groups * outputs)
+            options = {"stride": stride, "padding": padding, "dilation": dilation}
+            return x, w, {name: a.tolist() for name, a in options.items()} | {"groups": groups}
 
-    return run(inputs, dy)
+
+def winograd(x, w, padding):
+    """The transform, even where it does not pay."""
+    return Convolution(Windows.over(x.shape, w.shape[:2], 1, padding), 1, "winograd").of(x, w)
+
+
+def unstrided(padding):
+    return {"stride": [1, 1], "padding": padding, "dilation": [1, 1], "groups": 1}
 
 
 @cases("conv2d")
-def test_every_lowering_matches_fluid(name, case, force):
+def test_every_form_matches_fluid(name, case):
     ref, padding = arrays("conv2d", name), case["padding"]
     if isinstance(padding, list) and len(padding) == 4:
         padding = [padding[:2], padding[2:]]
@@ -82,130 +95,161 @@ def test_every_lowering_matches_fluid(name, case, force):
     params, grads = {"weight": hwio(ref["w"])}, {"weight": hwio(ref["dw"])}
     if case["bias"]:
         params["bias"], grads["bias"] = ref["b"], ref["db"]
-    for lowering, takes in LOWERINGS.items():
-        if takes(2, case["groups"], ref["w"].shape[1]):
-            force(lowering)
+    for form in ["plain", "xla", *KERNELS]:
+        with using(form):
             got = with_gradients(layer.apply, (params, nhwc(ref["x"])), nhwc(ref["dy"]))
-            assert_close(got, (nhwc(ref["y"]), grads, nhwc(ref["dx"])))
+        assert_close(got, (nhwc(ref["y"]), grads, nhwc(ref["dx"])))
 
 
 def test_same_padding_respects_dilation():
     x, w = normal(1, 9, 9, 2), normal(3, 3, 2, 2)
-    expected = by_definition(x, w, [1, 1], [(2, 2), (2, 2)], [2, 2], 1)
+    expected = by_definition(x, w, [1, 1], [(2, 2), (2, 2)], [2, 2], 1)[0]
     assert_close(fnn.ops.conv(x, w, padding="SAME", dilation=2), expected)
 
 
-@EACH_LOWERING
-@pytest.mark.parametrize("seed", range(6))
-def test_random_shapes_match_the_definition_in_values_and_gradients(lowering, seed, force):
-    x, w, options = random_problem(np.random.default_rng(seed), LOWERINGS[lowering])
-    expected, conv = by_definition(x, w, **options), functools.partial(fnn.ops.conv, **options)
-    dy = normal(*expected.shape)
-    force(conv_direct.plain)
-    plain = with_gradients(conv, (x, w), dy)
-    force(lowering)
-    got = with_gradients(conv, (x, w), dy)
-    assert_close(got[0], expected)
-    assert_close(got, plain)
+@EACH_KERNEL
+@draws(80)
+def test_kernels_match_the_definition_at_edge_sizes(form, seed):
+    x, w, options = edge_problem(np.random.default_rng(seed))
+    with using(form):
+        check(functools.partial(fnn.ops.conv, **options), x, w, options)
 
 
-@pytest.mark.parametrize("lowering", [conv_transformed.banded, conv_transformed.spectral])
-@pytest.mark.parametrize("seed", range(2))
-def test_the_forms_for_long_batches_match_the_definition(lowering, seed, force):
-    x, w, options = random_problem(np.random.default_rng(seed), LOWERINGS[lowering])
-    x = normal(33, *np.add(x.shape[1:-1], 8), x.shape[-1])
-    expected, conv = by_definition(x, w, **options), functools.partial(fnn.ops.conv, **options)
-    dy = normal(*expected.shape)
-    force(conv_direct.plain)
-    plain = with_gradients(conv, (x, w), dy)
-    force(lowering)
-    assert_close(with_gradients(conv, (x, w), dy), (expected, *plain[1:]))
+@EACH_KERNEL
+@draws(40)
+def test_winograd_matches_the_definition_at_edge_sizes(form, seed):
+    rng = np.random.default_rng(seed)
+    side, (inputs, outputs) = rng.choice([3, 3, 5]), rng.choice(CHANNELS, 2)
+    size = rng.choice([1, 2, 3, 4, 5, 6, 7, 9, 17, 40], 2)
+    padding = [[int(max(rng.integers(side + 1), (side + 1 - n) // 2))] * 2 for n in size]
+    batch = rng.choice([1, 2, 9, 40] if size.prod() * inputs * outputs < 1e5 else [1, 2])
+    x, w = normal(batch, *size, inputs), normal(side, side, inputs, outputs)
+    with using(form):
+        check(functools.partial(winograd, padding=padding), x, w, unstrided(padding))
 
 
-@EACH_LOWERING
-def test_every_lowering_works_under_every_transform(lowering, force):
-    x, w = normal(2, 5, 4, 1), normal(3, 3, 1, 2)
-
-    def loss(x, w):
-        return jnp.sin(fnn.ops.conv(x, w, padding=1)).sum()
-
-    def everything(x, w):
-        grad = jax.grad(loss, (0, 1))
-        xs, ws = jnp.stack([x, -2 * x]), jnp.stack([w, w / 3])
-        return (
-            jax.jvp(loss, (x, w), (x / 2, w**2)),
-            jax.hessian(loss, (0, 1))(x, w),
-            jax.vmap(grad)(xs, ws),
-            jax.vmap(grad, (0, None))(xs, w),
-            jax.lax.scan(lambda w, x: (w - 0.1 * grad(x, w)[1], None), w, xs)[0],
-            jax.grad(lambda w: jax.lax.map(jax.checkpoint(lambda x: loss(x, w)), xs).sum())(w),
-        )
-
-    force(conv_direct.plain)
-    expected = jax.jit(functools.partial(everything))(x, w)
-    force(lowering)
-    assert_close(jax.jit(functools.partial(everything))(x, w), expected)
+@EACH_KERNEL
+@pytest.mark.parametrize(
+    ("x_shape", "w_shape"),
+    [
+        ((2, 6, 6, 300), (3, 3, 300, 310)),  # its transformed weights come in pieces
+        ((1, 4, 4, 700), (1, 1, 700, 650)),
+        ((64, 64, 64, 1), (3, 3, 1, 2)),  # long sums
+        ((32, 64, 64, 8), (3, 3, 8, 8)),
+    ],
+)
+def test_wide_layers_and_long_sums_match_the_definition(form, x_shape, w_shape):
+    x, w, padding = normal(*x_shape) + 1, normal(*w_shape), [(w_shape[0] // 2,) * 2] * 2
+    with using(form):
+        for conv in (winograd, functools.partial(fnn.ops.conv, algorithm="direct")):
+            check(functools.partial(conv, padding=padding), x, w, unstrided(padding))
 
 
 @pytest.mark.parametrize(
-    ("x_shape", "w_shape", "lowering"),
-    [
-        ((64, 28, 28, 1), (5, 5, 1, 20), conv_transformed.banded),
-        ((64, 12, 12, 20), (5, 5, 20, 50), conv_transformed.spectral),
-        ((32, 18, 18, 64), (3, 3, 64, 64), conv_transformed.winograd),
-    ],
+    "kind", [direct.Stock, direct.ChannelsLast, direct.Unfolded, direct.Depthwise]
 )
-def test_transforms_are_kept_from_where_exactness_matters(x_shape, w_shape, lowering):
-    def chosen(dtype=jnp.float32, algorithm="auto", padding=0):
-        windows = convolution.Windows.over(x_shape, w_shape[:2], 1, padding)
-        return convolution.choose(x_shape, w_shape, dtype, windows, algorithm)
+@pytest.mark.parametrize("seed", range(6))
+def test_xlas_forms_match_the_definition(kind, seed, monkeypatch):
+    if seed % 2:  # the gradients for large inputs
+        monkeypatch.setattr(direct, "_MAX_TERMS", 25)
+        monkeypatch.setattr(direct, "_MANY_POSITIONS", 0)
+    sizes = {"inputs": 1, "outputs": 1} if kind is direct.Depthwise else {}
+    x, w, options = small_problem(np.random.default_rng(seed), **sizes)
+    y, dy, *gradients = by_definition(x, w, **options)
+    groups = options.pop("groups")
+    form = kind(Windows.over(x.shape, w.shape[:-2], **options), groups)
+    run = jax.jit(
+        lambda x, w, dy: (form.forward(x, w), form.to_input(dy, w), form.to_weight(x, dy))
+    )
+    assert_close(run(x, w, dy), (y, *gradients))
 
-    assert chosen() is lowering
-    exact = [chosen(jnp.bfloat16), chosen(jnp.int32), chosen(algorithm="direct")]
-    exact.append(chosen(padding=[(1, 0), (0, 0)]))
-    assert {f.__module__ for f in exact} == {conv_direct.__name__}
+
+@EACH_FORM
+@draws(8)
+def test_a_transposed_convolution_is_the_adjoint_of_a_convolution(form, seed):
+    rng = np.random.default_rng(seed)
+    x, w, options = small_problem(rng) if form in ("plain", "xla") else edge_problem(rng)
+    y, dy, dx, dw = by_definition(x, w, **options)
+    spans = (np.array(w.shape[:-2]) - 1) * options["dilation"] + 1
+    left_over = (x.shape[1:-1] + np.sum(options["padding"], 1) - spans) % options["stride"]
+    w, dw = (definitions.swapped(array, options["groups"]) for array in (w, dw))
+    transpose = functools.partial(
+        fnn.ops.conv_transpose, output_padding=left_over.tolist(), **options
+    )
+    with using(form):
+        assert_close(with_gradients(transpose, (dy, w), x), (dx, y, dw))
 
 
-def test_direct_keeps_zeros_exact_and_a_nan_in_its_windows():
-    x = np.zeros((64, 12, 12, 20), "f4")
-    x[:, 0, 0], x[0, 11, 11] = 1, np.nan
-    y = np.asarray(fnn.ops.conv(x, normal(5, 5, 20, 50), algorithm="direct"))
-    assert np.argwhere(np.isnan(y).any(-1)).tolist() == [[0, 7, 7]]
-    assert not y[1:, 1:].any()
+@pytest.mark.parametrize(("window", "stride"), [(3, 2), (4, 2), (1, 3), (2, 1)])
+def test_same_padding_is_the_adjoint_of_a_same_convolution(window, stride):
+    w, dy = normal(window, 2, 3), normal(1, 4, 3)
+    conv = functools.partial(fnn.ops.conv, stride=stride, padding="SAME")
+    expected = with_gradients(conv, (normal(1, 4 * stride, 2), w), dy)[1]
+    assert_close(
+        fnn.ops.conv_transpose(dy, w.swapaxes(1, 2), stride=stride, padding="SAME"), expected
+    )
+
+
+@EACH_FORM
+@pytest.mark.parametrize("side", [3, 5])
+def test_a_blank_window_gives_exactly_zero_forwards_and_backwards(form, side):
+    spots = np.random.default_rng(side).random((8, 23, 22, 1)) < 0.03
+    x, w = normal(8, 23, 22, 32) * spots, normal(side, side, 32, 32)
+    x[..., :20] = 0
+    padded = np.pad(spots, [(0, 0), *[(side // 2,) * 2] * 2, (0, 0)])
+    reached = np.lib.stride_tricks.sliding_window_view(padded, (side, side), (1, 2)).any((3, 4, 5))
+    with using(form):
+        y, dx, _ = with_gradients(functools.partial(winograd, padding="SAME"), (x, w), x)
+    np.testing.assert_array_equal(np.any(y, -1), reached)
+    np.testing.assert_array_equal(np.any(dx, -1), reached)
+
+
+@EACH_KERNEL
+@pytest.mark.parametrize("value", [np.nan, 1e30])
+def test_a_bad_pixel_reaches_only_its_tiles_and_under_direct_only_its_windows(form, value):
+    clean, w = normal(4, 24, 24, 32), normal(3, 3, 32, 32)
+    x = clean.copy()
+    x[1, 9, 13, 5] = value
+    for algorithm, rows, columns in ("auto", (8, 12), (12, 16)), ("direct", (8, 11), (12, 15)):
+        with using(form):
+            a, b = (fnn.ops.conv(x, w, padding=1, algorithm=algorithm) for x in (x, clean))
+        expected = itertools.product([1], range(*rows), range(*columns))
+        assert {*map(tuple, np.argwhere(np.any(a != b, -1)))} <= {*expected}
+        assert np.any(a != b)
+
+
+@EACH_KERNEL
+def test_no_noise_comes_through_causal_padding_or_a_masked_kernel(form):
+    x, w = normal(4, 24, 24, 32), normal(3, 3, 32, 32)
+    later, masked = x.copy(), w.copy()
+    later[:, 10:], masked[2] = 1000, 0
+    with using(form):
+        for weight, padding in (w, [(2, 0), (1, 1)]), (masked, 1):
+            a, b = (fnn.ops.conv(x, weight, padding=padding)[:, :10] for x in (x, later))
+            np.testing.assert_array_equal(a, b)
 
 
 def test_integers_are_exact_and_half_precision_keeps_its_type():
     x, w = np.full((1, 3, 1), 2**25 + 1, np.int32), np.ones((2, 1, 1), np.int32)
     assert fnn.ops.conv(x, w).ravel().tolist() == [2**26 + 2] * 2
+    assert fnn.ops.conv_transpose(x, w).ravel().tolist()[:2] == [2**25 + 1, 2**26 + 2]
     x, w = jnp.bfloat16(normal(2, 6, 6, 3)), jnp.bfloat16(normal(3, 3, 3, 4))
     y = fnn.ops.conv(x, w)
     assert y.dtype == jnp.bfloat16
-    assert_close(y, by_definition(x, w, [1, 1], [(0, 0)] * 2, [1, 1], 1), 2**-8)
+    assert_close(y, by_definition(x, w, **unstrided([(0, 0)] * 2))[0], 2**-8)
 
 
-def test_any_number_of_batch_axes_works():
+def test_any_number_of_batch_axes_and_of_spatial_axes_works():
     x, w = normal(2, 3, 5, 5, 2), normal(3, 3, 2, 4)
-    expected = by_definition(x[1], w, [1, 1], [(0, 0)] * 2, [1, 1], 1)
+    expected = by_definition(x[1], w, **unstrided([(0, 0)] * 2))[0]
     assert_close(fnn.ops.conv(x, w)[1], expected)
     assert_close(fnn.ops.conv(x[1, 0], w), expected[0])
-    assert fnn.ops.conv(x[0, :0], w).shape == (0, 3, 3, 4)
+    assert_close(fnn.ops.conv(x[1, :, None, None], w[None, None])[:, 0, 0], expected)
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_accelerators_get_xlas_own_convolution(platform):
-    traced = jax.jit(fnn.ops.conv).trace(normal(64, 12, 12, 20), normal(5, 5, 20, 50))
-    text = traced.lower(lowering_platforms=(platform,)).as_text()
-    assert "stablehlo.convolution" in text
-    assert "dot_general" not in text
-
-
-@pytest.mark.parametrize("seed", range(100, 108))
-def test_the_gradients_for_large_inputs_equal_the_plain_ones(seed, force, monkeypatch):
-    monkeypatch.setattr(conv_direct, "_MAX_TERMS", 25)
-    monkeypatch.setattr(conv_direct, "_MANY_POSITIONS", 0)
-    x, w, options = random_problem(np.random.default_rng(seed), lambda rank, *_: rank < 3)
-    dy, results = normal(*by_definition(x, w, **options).shape), []
-    for lowering in (conv_direct.canonical, conv_direct.plain):
-        force(lowering)
-        results.append(with_gradients(functools.partial(fnn.ops.conv, **options), (x, w), dy))
-    assert_close(*results)
+@EACH_FORM
+def test_an_empty_batch_gives_an_empty_output_and_a_gradient_of_zero(form):
+    x, w = normal(0, 5, 5, 2), normal(3, 3, 2, 4)
+    with using(form):
+        got = with_gradients(fnn.ops.conv, (x, w), normal(0, 3, 3, 4))
+    assert_close(got, (normal(0, 3, 3, 4), x, 0 * w))

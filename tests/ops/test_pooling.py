@@ -6,18 +6,12 @@ import numpy as np
 import pytest
 
 import fnn
-from fnn.ops import pool_lowerings, pooling
-from tests.ops.test_convolution import with_gradients
+from tests.ops.forms import EACH_FORM, EACH_KERNEL, FORMS, draws, using, with_gradients
 from tests.support import arrays, assert_close, cases, nhwc, normal
 
 
-def use_plain_forms(monkeypatch):
-    monkeypatch.setattr(pooling, "choose_max", lambda _: pool_lowerings.max_plain)
-    monkeypatch.setattr(pooling, "choose_sum", lambda _: pool_lowerings.sum_plain)
-
-
 @cases("pool2d")
-def test_tuned_and_plain_forms_match_fluid(name, case, monkeypatch):
+def test_every_form_matches_fluid(name, case):
     ref, padding = arrays("pool2d", name), case["padding"]
     x, y, dy = (nhwc(ref[key]) for key in ("x", "y", "dy"))
     if isinstance(padding, list) and len(padding) == 4:
@@ -32,14 +26,38 @@ def test_tuned_and_plain_forms_match_fluid(name, case, monkeypatch):
         layer = fnn.nn.AvgPool2d(case["kernel"], exclusive=case["exclusive"], **options)
     if "quirk" in case:  # Paddle keeps last windows that hold no input; fnn drops them
         y, dy = y[:, :-1, :-1], dy[:, :-1, :-1]
-    assert_close(with_gradients(layer, (x,), dy), (y, nhwc(ref["dx"])))
-    use_plain_forms(monkeypatch)
-    assert_close(with_gradients(layer, (x,), dy), (y, nhwc(ref["dx"])))
+    for form in FORMS:
+        with using(form):
+            assert_close(with_gradients(layer, (x,), dy), (y, nhwc(ref["dx"])))
+
+
+@EACH_KERNEL
+@draws(20)
+def test_the_kernel_matches_the_definition_at_edge_sizes(form, seed):
+    rng = np.random.default_rng(seed)
+    rank, channels = 1 + seed % 3, rng.choice([1, 3, 7, 8, 9, 16, 17, 33, 70])
+    window, stride = rng.integers(1, 5, rank), rng.integers(1, 4, rank)
+    size = window + rng.choice([0, 1, 9] + [300] * (rank == 1) + [40] * (rank == 2), rank)
+    x = np.float32(rng.integers(-3, 3, (rng.choice([1, 3]), *size, channels)))
+    padding = [rng.integers(0, k, 2).tolist() for k in window]
+    padded = np.pad(x, [(0, 0), *padding, (0, 0)], constant_values=-np.inf)
+    output = (padded.shape[1:-1] - window) // stride + 1
+    cells = [np.s_[:, *map(slice, c, c + output * stride, stride)] for c in np.ndindex(*window)]
+    shifts = np.stack([padded[cell] for cell in cells])
+    dy, dx = normal(*shifts.shape[1:]), np.zeros(padded.shape)
+    for i, cell in enumerate(cells):
+        dx[cell] += dy * (shifts.argmax(0) == i)
+    pool = functools.partial(
+        fnn.ops.max_pool, window=window.tolist(), stride=stride.tolist(), padding=padding
+    )
+    with using(form):
+        got = with_gradients(pool, (x,), dy)
+    assert_close(got, (shifts.max(0), dx[np.isfinite(padded)].reshape(x.shape)))
 
 
 @pytest.mark.parametrize("pool", [fnn.ops.max_pool, fnn.ops.avg_pool])
 @pytest.mark.parametrize("seed", range(12))
-def test_random_shapes_with_ties_match_the_plain_form(pool, seed, monkeypatch):
+def test_random_shapes_with_ties_match_the_plain_form(pool, seed):
     rng = np.random.default_rng(seed)
     window = rng.integers(1, 4, 1 + seed % 3)
     stride = window if seed % 2 else rng.integers(1, 4, len(window))
@@ -48,14 +66,15 @@ def test_random_shapes_with_ties_match_the_plain_form(pool, seed, monkeypatch):
     options = {"stride": stride.tolist(), "padding": padding, "ceil_mode": seed % 4 < 2}
     fn = functools.partial(pool, window=window.tolist(), **options)
     dy = normal(*jax.eval_shape(fn, x).shape)
-    got = with_gradients(fn, (x,), dy)
-    use_plain_forms(monkeypatch)
-    assert_close(got, with_gradients(fn, (x,), dy))
+    with using("xla"):
+        got = with_gradients(fn, (x,), dy)
+    with using("plain"):
+        assert_close(got, with_gradients(fn, (x,), dy))
 
 
 @pytest.mark.parametrize("pool", [fnn.ops.max_pool, fnn.ops.avg_pool])
 @pytest.mark.parametrize("stride", [1, 2])
-def test_pooling_works_under_every_transform(pool, stride, monkeypatch):
+def test_pooling_works_under_every_transform(pool, stride):
     def loss(x):
         return jnp.sin(pool(x, 2, stride=stride)).sum()
 
@@ -69,13 +88,19 @@ def test_pooling_works_under_every_transform(pool, stride, monkeypatch):
             scanned,
         )
 
-    got = jax.jit(functools.partial(everything))(normal(1, 4, 5, 2))
-    use_plain_forms(monkeypatch)
-    assert_close(got, jax.jit(functools.partial(everything))(normal(1, 4, 5, 2)))
+    with using("xla"):
+        got = jax.jit(everything)(normal(1, 4, 5, 2))
+    with using("plain"):
+        assert_close(got, jax.jit(everything)(normal(1, 4, 5, 2)))
 
 
-def test_max_pool_keeps_nan_and_handles_integers_and_half_precision():
-    assert np.isnan(fnn.ops.max_pool(jnp.array([[[1.0], [jnp.nan]]]), 2)).all()
+@EACH_FORM
+def test_max_pool_keeps_a_nan_wherever_it_is(form):
+    with using(form):
+        assert np.isnan(fnn.ops.max_pool(jnp.array([[[1.0, jnp.nan], [jnp.nan, 1.0]]]), 2)).all()
+
+
+def test_max_pool_handles_integers_and_half_precision():
     for dtype in (jnp.int8, jnp.bfloat16):
         y = fnn.ops.max_pool(jnp.array([[[-5], [-3], [-4]]], dtype), 2, padding=[(1, 0)])
         assert (y.dtype, y.ravel().tolist()) == (dtype, [-5, -3])

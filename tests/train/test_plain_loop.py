@@ -26,6 +26,8 @@ MODELS = {
 OPTIMIZER = optax.inject_hyperparams(optax.sgd)(learning_rate=0.1, momentum=0.5)
 ARRAYS, HELD_OUT = blobs(20), [blobs(6)]
 FAULTS = "budget", "stop", "signal", "loader", "callback", "validation", "disk"
+# These go on from the very end of a pass of unknown length, with early stopping.
+RARE = 74, 361, 459
 
 
 def epoch(size, number):
@@ -301,7 +303,7 @@ def broken_calls(run, folder, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:going on by skipping", "ignore:the checkpoint at step")
-@pytest.mark.parametrize("seed", range(int(os.environ.get("FNN_DRAWS", "28"))))
+@pytest.mark.parametrize("seed", sorted({*range(int(os.environ.get("FNN_DRAWS", "28"))), *RARE}))
 def test_a_run_equals_a_plain_loop_however_it_is_split_and_broken(seed, tmp_path, monkeypatch):
     run = draw(seed)
     results = zip(plain_loop(run), broken_calls(run, tmp_path, monkeypatch), strict=False)

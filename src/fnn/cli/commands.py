@@ -11,7 +11,7 @@ import jax
 import typer
 
 from fnn import export, nn
-from fnn.cli import config, inspection, predicting, recipes, sources, training
+from fnn.cli import config, inspection, predicting, process, recipes, sources, training
 from fnn.cli.folder import RunFolder, to_json
 from fnn.core.errors import ArgumentError, Error
 from fnn.core.module import predict
@@ -34,6 +34,24 @@ Run = Annotated[Path, typer.Argument(metavar="RUN", help="The folder that fnn tr
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, a line for each result.")]
 Averaged = Annotated[bool, typer.Option("--averaged", help="Use the weights' moving average.")]
 Best = Annotated[bool, typer.Option("--best", help="Use the checkpoint of lowest val_loss.")]
+
+
+def show_version(asked: bool) -> None:
+    if asked:
+        say(process.versions())
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=show_version, help="Print the versions, and the kernels in use."
+        ),
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command("train")
@@ -182,6 +200,8 @@ def complain(kind: str, message: object) -> None:
 def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a class's name may be beyond its encoding
         sys.stdout.reconfigure(errors="backslashreplace")
+    if arguments is None:  # the process is fnn's own
+        process.keep_compilations()
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: complain("warning", message)
         try:

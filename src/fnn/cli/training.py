@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import jax
 
-from fnn.cli import recipes, sources
+from fnn.cli import process, recipes, sources
 from fnn.cli.folder import RunFolder
 from fnn.cli.preprocessing import measure
 from fnn.cli.schema import Config
@@ -61,6 +61,7 @@ def train(
         jax.eval_shape(compute, start[0], next(data.epoch(0)))
     if group.index == 0:
         report(_overview(examples, len(held_out[0]) if held_out else 0))
+        process.warn_of_missing_kernels()
 
     def begin() -> None:
         claim(checkpoints)

@@ -1,7 +1,6 @@
 """MNIST and Fashion-MNIST."""
 
 import hashlib
-import os
 import struct
 import sys
 import warnings
@@ -15,7 +14,7 @@ from numpy.typing import NDArray
 from fnn.core.errors import FileError
 from fnn.data.dataset import Split
 from fnn.data.idx import read_idx
-from fnn.files import PathLike, local, replacing
+from fnn.files import PathLike, cache_folder, local, replacing
 
 BUNDLED = Path(__file__).with_name("bundled")
 _FILES = ("train-images-idx3", "train-labels-idx1", "t10k-images-idx3", "t10k-labels-idx1")
@@ -89,7 +88,6 @@ def _find(folder: Path, file: str) -> Path:
 
 
 def _fetch(name: str, file: str, checksum: str) -> NDArray[Any]:
-    import platformdirs
     import pooch
 
     def checked(path: Path) -> NDArray[Any]:
@@ -102,7 +100,7 @@ def _fetch(name: str, file: str, checksum: str) -> NDArray[Any]:
             response.close()
 
     download = pooch.HTTPDownloader(timeout=30, hooks={"response": close_if_failed})
-    cache = Path(os.environ.get("FNN_CACHE") or platformdirs.user_cache_dir("fnn"))
+    cache = cache_folder()
     path = cache / name / f"{file}-ubyte.gz"
     try:
         return checked(path)

@@ -18,7 +18,7 @@ from fnn.core.paths import Tree
 from fnn.init import Normal
 from fnn.interop.torch_weights import Convention
 from fnn.nn.attention import warn_unless_decoded_alike
-from fnn.ops.sums import add_shared
+from fnn.ops.products import add_shared
 
 
 class GPT2(Module):

@@ -17,7 +17,7 @@ from fnn.init import Xavier
 from fnn.nn.dropout import check_rate
 from fnn.nn.linear import Linear
 from fnn.nn.padding import in_context, in_new_positions, in_sequence
-from fnn.ops.attending import Algorithm, attention, rotary
+from fnn.ops.dot_attention import Algorithm, attention, rotary
 from fnn.ops.masks import joined
 
 

@@ -14,9 +14,8 @@ from fnn.core.dtypes import floating
 from fnn.core.errors import ArgumentError
 from fnn.core.module import Module
 from fnn.init import Constant, Kaiming
-from fnn.ops.convolution import Algorithm, conv
-from fnn.ops.sums import add_shared
-from fnn.ops.transposed import conv_transpose
+from fnn.ops.convolution import Algorithm, conv, conv_transpose
+from fnn.ops.products import add_shared
 from fnn.ops.windows import Padding, Sizes, check_padding, per_axis
 
 

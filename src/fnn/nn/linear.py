@@ -10,8 +10,7 @@ from fnn.core.dtypes import floating
 from fnn.core.module import Module
 from fnn.init import Constant, Xavier
 from fnn.ops.convolution import check_channels
-from fnn.ops.products import dense
-from fnn.ops.sums import add_shared
+from fnn.ops.products import add_shared, dense
 
 
 class Linear(Module):

@@ -14,7 +14,7 @@ from fnn.core.errors import ArgumentError, ShapeError
 from fnn.core.module import Module
 from fnn.init import Constant
 from fnn.ops.convolution import check_channels
-from fnn.ops.standardizing import batch_norm, layer_norm, standardize, standardize_across
+from fnn.ops.normalization import batch_norm, layer_norm, standardize, standardize_across
 from fnn.parallel.replicas import replica_count
 
 

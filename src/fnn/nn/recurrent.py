@@ -18,7 +18,7 @@ from fnn.nn.linear import Linear
 from fnn.nn.lora import LoRALinear
 from fnn.nn.stepping import step_by_step
 from fnn.ops import recurrence
-from fnn.ops.backward import Arrays
+from fnn.ops.operation import Arrays
 
 
 class Cell(Module):
@@ -26,7 +26,6 @@ class Cell(Module):
 
     _gates: ClassVar[int]
     _parts: ClassVar[int]  # of the state
-    _summed: ClassVar[bool]  # whether the update uses only `given + held`
 
     def __init__(
         self,
@@ -60,9 +59,7 @@ class Cell(Module):
         start = self._start(state, gates[0])
         weight = hidden.weight.astype(gates.dtype)
         bias = jnp.zeros_like(weight[0]) if hidden.bias is None else hidden.bias.astype(gates.dtype)
-        outputs, *last = recurrence.hoisted(
-            self._update, self._summed, weight, bias, gates, real, start, reverse
-        )
+        outputs, last = recurrence.recur(weight, bias, gates, real[..., 0], start, reverse)
         return outputs, self._state(last)
 
     def _start(self, state: Tree, gates: jax.Array) -> Arrays:
@@ -89,13 +86,11 @@ class LSTMCell(Cell):
     >>> y, (h, c) = cell.apply(cell.init(jax.random.key(0)), jnp.ones((2, 3)))
     """
 
-    _gates, _parts, _summed = 4, 2, True
+    _gates, _parts = 4, 2
 
     @staticmethod
     def _update(given: jax.Array, held: jax.Array, state: Arrays) -> Arrays:
-        write, keep, new, read = jnp.split(given + held, 4, -1)
-        c = jax.nn.sigmoid(keep) * state[1] + jax.nn.sigmoid(write) * jnp.tanh(new)
-        return jax.nn.sigmoid(read) * jnp.tanh(c), c
+        return recurrence.lstm_step(given, held, state).state
 
 
 class GRUCell(Cell):
@@ -105,13 +100,11 @@ class GRUCell(Cell):
     >>> y, h = cell.apply(cell.init(jax.random.key(0)), jnp.ones((2, 3)))
     """
 
-    _gates, _parts, _summed = 3, 1, False
+    _gates, _parts = 3, 1
 
     @staticmethod
     def _update(given: jax.Array, held: jax.Array, state: Arrays) -> Arrays:
-        x, h = jnp.split(given, 3, -1), jnp.split(held, 3, -1)
-        reset, keep = jax.nn.sigmoid(x[0] + h[0]), jax.nn.sigmoid(x[1] + h[1])
-        return [keep * state[0] + (1 - keep) * jnp.tanh(x[2] + reset * h[2])]
+        return recurrence.gru_step(given, held, state).state
 
 
 def _run(
@@ -121,6 +114,7 @@ def _run(
     if (
         isinstance(cell, Cell)
         and type(cell).__call__ is Cell.__call__
+        and cell._update in (LSTMCell._update, GRUCell._update)
         and {type(cell.input), type(cell.hidden)} <= {Linear, LoRALinear}
         and not cell.hidden._fnn_settings.precision
     ):

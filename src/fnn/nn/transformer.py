@@ -16,7 +16,7 @@ from fnn.nn.dropout import Dropout
 from fnn.nn.linear import Linear
 from fnn.nn.normalization import LayerNorm
 from fnn.nn.padding import in_new_positions, in_sequence
-from fnn.ops.attending import Algorithm
+from fnn.ops.dot_attention import Algorithm
 
 
 class TransformerBlock(Module):

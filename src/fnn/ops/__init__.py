@@ -1,8 +1,8 @@
-"""Operations on channels-last arrays, each with lowerings tuned for the CPU."""
+"""Operations on channels-last arrays. On the CPU they run on fnn's own kernels."""
 
-from fnn.ops.attending import attention, rotary
-from fnn.ops.convolution import conv
+from fnn.ops.convolution import conv, conv_transpose
+from fnn.ops.dot_attention import attention, rotary
+from fnn.ops.modes import plain
 from fnn.ops.pooling import avg_pool, max_pool
-from fnn.ops.transposed import conv_transpose
 
-__all__ = ["attention", "avg_pool", "conv", "conv_transpose", "max_pool", "rotary"]
+__all__ = ["attention", "avg_pool", "conv", "conv_transpose", "max_pool", "plain", "rotary"]

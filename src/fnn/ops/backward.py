@@ -1,112 +1,97 @@
-"""Hand-written backward passes that, unlike `jax.custom_vjp`, keep forward mode and `vmap`.
+"""Backward kernels that, unlike `jax.custom_vjp`, keep forward mode and higher derivatives.
 
-The tangent is one opaque primitive. Transposing it runs the hand-written pass, and anything else
-that JAX may ask of it falls back on differentiating the plain form.
+An operation's tangent is one more operation. Transposing that runs the backward kernel, and
+anything else that JAX may ask of it falls back on differentiating XLA's form.
 """
 
 import dataclasses
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import jax
-from jax.custom_derivatives import SymbolicZero
-from jax.interpreters import ad, batching, mlir
 
-Arrays: TypeAlias = Sequence[jax.Array]
-
-
-def stored(x: jax.Array) -> jax.Array:
-    """Keep XLA from computing `x` anew inside each of its uses, or from folding it into them."""
-    held: jax.Array = jax.lax.optimization_barrier(x)
-    return held
+from fnn.ops.operation import Arrays, Gaps, Kernel, Operation, Types, of_some, pick
 
 
 @dataclasses.dataclass(frozen=True)
-class Passes:
-    """One function of some arrays, three ways.
+class WithBackward(Operation):
+    # So many of the last outputs are only for `backward`, and have no derivative.
+    saved: ClassVar[int] = 0
 
-    `plain(*inputs)` gives the outputs. `forward(*inputs)` gives them too, and other arrays to save.
-    `backward(inputs, saved, cotangents)` gives a gradient for each input; XLA drops unused ones.
-    """
+    def backward(self, kernel: Kernel, inputs: Arrays, outputs: Arrays, cotangents: Arrays) -> Gaps:
+        """A gradient for each input of floats. XLA drops those that are not used."""
+        raise NotImplementedError
 
-    plain: Callable[..., Arrays]
-    forward: Callable[..., tuple[Arrays, Arrays]]
-    backward: Callable[[Arrays, Arrays, Arrays], Arrays]
-
-    def __call__(self, *inputs: jax.Array) -> Arrays:
-        # Under shard_map, a gradient may need a sum over devices that only JAX's own rules add.
-        if jax.sharding.get_abstract_mesh().manual_axes:
-            return self.plain(*inputs)
-        outputs: Arrays = _apply(self, *inputs)
-        return outputs
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _apply(passes: Passes, *inputs: jax.Array) -> Arrays:
-    return list(passes.forward(*inputs)[0])
-
-
-@functools.partial(_apply.defjvp, symbolic_zeros=True)
-def _apply_jvp(passes: Passes, inputs: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
-    outputs, saved = passes.forward(*inputs)
-    live = tuple(i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero))
-    types = tuple(jax.typeof(output).to_tangent_aval() for output in outputs)
-    operands = *inputs, *saved, *(tangents[i] for i in live)
-    rule = _Rule(passes, len(inputs), live, types)
-    return list(outputs), list(_tangent().bind(*operands, rule=rule))
+    def jvp(self, inputs: Arrays, tangents: Gaps) -> tuple[Arrays, Gaps]:
+        outputs = self.run(*inputs)
+        live = tuple(i for i, tangent in enumerate(tangents) if tangent is not None)
+        tangent = _Tangent(self, len(inputs), len(outputs), live)
+        found = tangent.run(*inputs, *outputs, *pick(tangents, live))
+        return outputs, [*found, *[None] * self.saved]
 
 
 @dataclasses.dataclass(frozen=True)
-class _Rule:
-    """The primitive's operands are `count` inputs, the saved arrays, and the `live` tangents."""
+class _Derivative(Operation):
+    """Its operands are the inputs and the outputs of `operation`, and then directions."""
 
-    passes: Passes
-    count: int
-    live: tuple[int, ...]
-    types: tuple[Any, ...]
+    operation: WithBackward
+    inputs: int
+    outputs: int
+    live: tuple[int, ...]  # the inputs that vary
 
-    def __call__(self, *operands: jax.Array) -> list[jax.Array]:
-        def of_live(*live: jax.Array) -> list[jax.Array]:
-            given = dict(zip(self.live, live, strict=True))
-            return list(self.passes.plain(*(given.get(i, operands[i]) for i in range(self.count))))
+    def plain(self, *operands: jax.Array) -> Arrays:
+        return self._of(self.operation.plain, operands)
 
-        primals = tuple(operands[i] for i in self.live)
-        return list(jax.jvp(of_live, primals, operands[-len(self.live) :])[1])
+    def on_cpu(self, *operands: jax.Array) -> Arrays:
+        return self._of(self.operation.on_cpu, operands)
 
+    def _of(self, form: Callable[..., Arrays], operands: Arrays) -> Arrays:
+        inputs, _, directions = self._split(operands)
+        varied, count = of_some(form, inputs, self.live), self.outputs - self.operation.saved
+        return self._apply(lambda *some: varied(*some)[:count], pick(inputs, self.live), directions)
 
-def _evaluate(*operands: jax.Array, rule: _Rule) -> Arrays:
-    return rule(*operands)
+    def _apply(self, fn: Callable[..., Arrays], point: Arrays, directions: Arrays) -> Arrays:
+        raise NotImplementedError
 
-
-def _transpose(cotangents: Arrays, *operands: Any, rule: _Rule) -> list[jax.Array | None]:
-    known, tangents = operands[: -len(rule.live)], operands[-len(rule.live) :]
-    cotangents = [ad.instantiate_zeros(cotangent) for cotangent in cotangents]
-    grads = rule.passes.backward(known[: rule.count], known[rule.count :], cotangents)
-    wanted = zip(rule.live, map(ad.is_undefined_primal, tangents), strict=True)
-    return [None] * len(known) + [grads[i] if linear else None for i, linear in wanted]
+    def _split(self, operands: Any) -> tuple[Any, Any, Any]:
+        end = self.inputs + self.outputs
+        return operands[: self.inputs], operands[self.inputs : end], operands[end:]
 
 
-def _jvp(operands: Arrays, tangents: Arrays, *, rule: _Rule) -> Any:
-    return jax.jvp(rule, tuple(operands), tuple(map(ad.instantiate_zeros, tangents)))
+@dataclasses.dataclass(frozen=True)
+class _Tangent(_Derivative):
+    def _apply(self, fn: Callable[..., Arrays], point: Arrays, directions: Arrays) -> Arrays:
+        return list(jax.jvp(fn, point, tuple(directions))[1])
+
+    def has_kernel(self, *operands: Any) -> bool:
+        return False
+
+    def results(self, *operands: Any) -> Types:
+        return tuple(self._split(operands)[1][: self.outputs - self.operation.saved])
+
+    def transpose(self, operands: Gaps, cotangents: Arrays) -> Gaps:
+        inputs, outputs, tangents = self._split(operands)
+        gradient = _Gradient(self.operation, self.inputs, self.outputs, self.live)
+        pairs = zip(tangents, gradient.run(*inputs, *outputs, *cotangents), strict=True)
+        return [None] * (self.inputs + self.outputs) + [g if t is None else None for t, g in pairs]
 
 
-def _batch(
-    operands: Arrays, axes: Sequence[int | None], *, rule: _Rule
-) -> tuple[Arrays, list[int]]:
-    return jax.vmap(rule, tuple(axes))(*operands), [0] * len(rule.types)
+@dataclasses.dataclass(frozen=True)
+class _Gradient(_Derivative):
+    def _apply(self, fn: Callable[..., Arrays], point: Arrays, directions: Arrays) -> Arrays:
+        return list(jax.vjp(fn, *point)[1](list(directions)))
 
+    def native(self, kernel: Kernel, results: Types, *operands: jax.Array) -> Arrays:
+        return pick(self.operation.backward(kernel, *self._split(operands)), self.live)
 
-@functools.cache
-def _tangent() -> Any:
-    from jax.extend.core import Primitive  # slow to import
+    def has_kernel(self, *operands: Any) -> bool:
+        return self.operation.has_kernel(*operands[: self.inputs])
 
-    tangent = Primitive("fnn_tangent")
-    tangent.multiple_results = True
-    tangent.def_impl(_evaluate)
-    tangent.def_abstract_eval(lambda *_, rule: rule.types)
-    mlir.register_lowering(tangent, mlir.lower_fun(_evaluate))
-    ad.primitive_transposes[tangent] = _transpose
-    ad.primitive_jvps[tangent] = _jvp
-    batching.primitive_batchers[tangent] = _batch
-    return tangent
+    def results(self, *operands: Any) -> Types:
+        return pick(operands, self.live)
+
+    def transpose(self, operands: Gaps, cotangents: Arrays) -> Gaps:
+        inputs, outputs, given = self._split(operands)
+        tangent = _Tangent(self.operation, self.inputs, self.outputs, self.live)
+        pairs = zip(given, tangent.run(*inputs, *outputs, *cotangents), strict=True)
+        return [None] * (self.inputs + self.outputs) + [t if g is None else None for g, t in pairs]

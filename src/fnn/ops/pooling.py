@@ -1,9 +1,8 @@
-"""Max and average pooling: their checks, and the choice of a lowering."""
+"""Max and average pooling."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +12,9 @@ from jax.typing import ArrayLike
 
 from fnn.core.dtypes import floating, to_array, widened
 from fnn.core.errors import ArgumentError
-from fnn.ops import pool_lowerings as lowerings
+from fnn.ops.maxima import Maxima
+from fnn.ops.modes import is_tuned
 from fnn.ops.windows import Padding, Sizes, Windows, check_padding, per_axis
-
-Lowering: TypeAlias = Callable[[jax.Array, Windows], jax.Array]
 
 
 def max_pool(
@@ -37,9 +35,7 @@ def max_pool(
     """
     x = to_array(x)
     windows = _windows(x.shape, window, stride, padding, ceil_mode)
-    return windows.batched(
-        lambda x: _lowered(x, windows, choose_max(windows), lowerings.max_plain), x
-    )
+    return windows.batched(lambda x: Maxima(windows).run(x)[0], x)
 
 
 def avg_pool(
@@ -61,8 +57,7 @@ def avg_pool(
     """
     x = floating(x)
     windows = _windows(x.shape, window, stride, padding, ceil_mode)
-    tuned = choose_sum(windows)
-    sums = windows.batched(lambda x: _lowered(x, windows, tuned, lowerings.sum_plain), widened(x))
+    sums = windows.batched(lambda x: _sums(x, windows), widened(x))
     counts = _real_cells(windows) if exclusive else windows.cells
     return (sums / jnp.asarray(counts, sums.dtype)).astype(x.dtype)
 
@@ -74,15 +69,6 @@ def check_pool_padding(padding: Padding, window: tuple[int, ...]) -> None:
             f"padding {padding} must be smaller than the window {window}, or a window could hold "
             "no input"
         )
-
-
-def choose_max(windows: Windows) -> Lowering:
-    # The tuned form is unrolled over the window's cells, so its compile time grows with them.
-    return lowerings.max_shifted if windows.cells <= 27 else lowerings.max_plain
-
-
-def choose_sum(windows: Windows) -> Lowering:
-    return lowerings.sum_tiled if windows.stride == windows.window else lowerings.sum_plain
 
 
 def _windows(
@@ -117,9 +103,8 @@ def _real_cells(windows: Windows) -> ArrayLike:
     return counts[..., None]
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _lowered(x: jax.Array, windows: Windows, tuned: Lowering, plain: Lowering) -> jax.Array:
-    y: jax.Array = lax.platform_dependent(
-        x, cpu=lambda x: tuned(x, windows), default=lambda x: plain(x, windows)
-    )
-    return y
+@functools.partial(jax.jit, static_argnums=1)
+def _sums(x: jax.Array, windows: Windows) -> jax.Array:
+    if windows.stride == windows.window and is_tuned():
+        return windows.tiles(x).sum(windows.cell_axes)
+    return windows.reduce(x, x.dtype.type(0), lax.add)

@@ -1,98 +1,88 @@
-"""A scan over time whose steps multiply their state by one weight."""
+"""An LSTM or a GRU over a whole sequence, with PyTorch's order of gates."""
 
-import functools
-from collections.abc import Callable
-from typing import Any, TypeAlias
+import dataclasses
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from fnn.core.dtypes import widened
-from fnn.ops.backward import Arrays, Passes
-from fnn.ops.sums import add_shared
-
-# From the input's gates, the state's gates and the state, to the next state. Its first is the
-# output.
-Update: TypeAlias = Callable[[jax.Array, jax.Array, Arrays], Arrays]
+from fnn.ops.backward import WithBackward
+from fnn.ops.operation import Arrays, Gaps, Kernel, Types
+from fnn.ops.products import add_shared
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 7))
-def hoisted(
-    update: Update,
-    summed: bool,
+class Step(NamedTuple):
+    """The next state, whose first part is the output, and what the backward kernel needs."""
+
+    state: Arrays
+    gates: Arrays
+    memory: jax.Array
+
+
+def lstm_step(given: jax.Array, held: jax.Array, state: Arrays) -> Step:
+    """`given` is the input's share of the gates, and `held` the state's."""
+    sums = jnp.split(given + held, 4, -1)
+    write, keep, read = (jax.nn.sigmoid(sums[i]) for i in (0, 1, 3))
+    new = jnp.tanh(sums[2])
+    c = keep * state[1] + write * new
+    return Step([read * jnp.tanh(c), c], [write, keep, new, read], c)
+
+
+def gru_step(given: jax.Array, held: jax.Array, state: Arrays) -> Step:
+    x, h = jnp.split(given, 3, -1), jnp.split(held, 3, -1)
+    reset, keep = jax.nn.sigmoid(x[0] + h[0]), jax.nn.sigmoid(x[1] + h[1])
+    new = jnp.tanh(x[2] + reset * h[2])
+    return Step([keep * state[0] + (1 - keep) * new], [reset, keep, new], h[2])
+
+
+def recur(
     weight: jax.Array,
     bias: jax.Array,
-    gates: jax.Array,
+    given: jax.Array,
     real: jax.Array,
     state: Arrays,
     reverse: bool,
-) -> Arrays:
-    """The outputs, and then the parts of the last state. The weight's gradient is one product.
+) -> tuple[jax.Array, Arrays]:
+    """The outputs and the last state. A state of two parts is an LSTM's, and of one a GRU's.
 
-    `gates` is `(time, batch, width)`. A step that is not `real`, `(time, batch, 1)`, keeps the
-    state.
-
-    `summed` says that `update` uses only the sum of its two gates, so that one stack holds both.
-    Each pass then overwrites that stack, which saves clearing another of its size.
+    `given` is `(time, batch, width)`. A step that is not `real`, `(time, batch)`, keeps the state.
     """
+    outputs, last, *_ = _Recurrence(reverse).run(real, weight, jnp.stack(state), given, bias)
+    return outputs, list(last)
 
-    def simply(weight: jax.Array, bias: jax.Array, gates: jax.Array, *rest: jax.Array) -> Arrays:
+
+@dataclasses.dataclass(frozen=True)
+class _Recurrence(WithBackward):
+    reverse: bool
+
+    per_example, example_axis, saved = (0, 2, 3), 1, 2
+
+    def plain(self, *inputs: jax.Array) -> Arrays:
+        real, weight, start, given, bias = inputs
         weight, bias = widened(weight), widened(bias)  # in which the scan sums their gradients
+        take = lstm_step if len(start) == 2 else gru_step
 
-        def step(before: Any, now: Arrays) -> tuple[Any, jax.Array]:
-            held = add_shared(before[0] @ weight.astype(gates.dtype), bias)
-            after = _masked(update, now[1], [now[0], held], before)
-            return after, after[0]
+        def step(before: Any, now: Arrays) -> tuple[Any, Any]:
+            held = add_shared(before[0] @ weight.astype(given.dtype), bias)
+            state, gates, memory = take(now[0], held, before)
+            after = [jnp.where(now[1], new, old) for new, old in zip(state, before, strict=True)]
+            memory = jnp.where(now[1], memory, before[-1])
+            return after, (after[0], jnp.concatenate(gates, -1), memory)
 
-        last, outputs = lax.scan(step, [*rest[1:]], (gates, rest[0]), reverse=reverse)
-        return [outputs, *last]
+        last, trail = lax.scan(step, [*start], (given, real[..., None]), reverse=self.reverse)
+        return trail[0], jnp.stack(last), *trail[1:]
 
-    def forward(*inputs: jax.Array) -> tuple[Arrays, Arrays]:
-        weight, bias, gates, real, *state = inputs
+    def native(self, kernel: Kernel, results: Types, *inputs: jax.Array) -> Arrays:
+        return kernel("recurrence", results, inputs, [self.reverse], overwritten={3: 2})
 
-        def step(carry: Any, now: Arrays) -> tuple[Any, Any]:
-            (before, stack), (t, counts) = carry, now
-            held = before[0] @ weight + bias
-            # Read after the write, or XLA may copy the whole stack at each step.
-            stack = _set(stack, stack[t] + held if summed else held, t)
-            rows = lax.optimization_barrier([stack[t]] if summed else [gates[t], held])
-            after = _masked(update, counts, rows, before)
-            return (after, stack), (after[0], before)
-
-        start = state, gates if summed else jnp.zeros_like(gates)
-        steps = [jnp.arange(len(gates)), real]
-        (last, stack), (outputs, before) = lax.scan(step, start, steps, reverse=reverse)
-        return [outputs, *last], [stack, *before]
-
-    def backward(inputs: Arrays, saved: Arrays, cotangents: Arrays) -> Arrays:
-        (weight, _, gates, real, *_), (stack, *before), (dys, *d_last) = inputs, saved, cotangents
-        turned = lax.optimization_barrier(weight.T)
-
-        def step(carry: Any, now: Arrays) -> tuple[Any, Arrays]:
-            (d_after, stack), (t, dy, counts, *before) = carry, now
-            rows = lax.optimization_barrier([stack[t]] if summed else [gates[t], stack[t]])
-            _, back = jax.vjp(functools.partial(_masked, update, counts), rows, before)
-            d_rows, (dh, *rest) = back([d_after[0] + dy, *d_after[1:]])
-            d_rows = lax.optimization_barrier(d_rows)
-            d_before = [dh + d_rows[-1] @ turned, *rest]
-            if summed:
-                return (d_before, _set(stack, d_rows[0], t)), []
-            return (d_before, stack), d_rows
-
-        steps = [jnp.arange(len(dys)), dys, real, *before]
-        (d_state, stack), d_stacks = lax.scan(step, (d_last, stack), steps, reverse=not reverse)
-        d_gates, d_held = (stack, stack) if summed else d_stacks
-        d_weight = lax.collapse(before[0], 0, 2).T @ lax.collapse(d_held, 0, 2)
-        return d_weight, d_held.sum((0, 1)), d_gates, jnp.zeros_like(real), *d_state
-
-    return Passes(simply, forward, backward)(weight, bias, gates, real, *state)
-
-
-def _set(stack: jax.Array, row: jax.Array, t: jax.Array) -> jax.Array:
-    return jnp.asarray(lax.dynamic_update_index_in_dim(stack, row, t, 0))
-
-
-def _masked(update: Update, counts: jax.Array, gates: Arrays, before: Arrays) -> Arrays:
-    after = update(gates[0], gates[1] if len(gates) > 1 else jnp.zeros_like(gates[0]), before)
-    return [jnp.where(counts, new, old) for new, old in zip(after, before, strict=True)]
+    def backward(self, kernel: Kernel, inputs: Arrays, outputs: Arrays, cotangents: Arrays) -> Gaps:
+        (real, weight, start, given, _), (hs, _, gates, memory) = inputs, outputs
+        is_lstm = len(start) == 2  # whose two shares of the gates have one gradient
+        results = given, jnp.float32(0) if is_lstm else given, start
+        arrays = real, weight, start, hs, gates, memory, *cotangents
+        d_given, d_held, d_start = kernel("recurrence_gradient", results, arrays, [self.reverse])
+        d_held = lax.collapse(d_given if is_lstm else d_held, 0, 2)
+        before = jnp.concatenate([hs[1:], start[:1]] if self.reverse else [start[:1], hs[:-1]])
+        return None, lax.collapse(before, 0, 2).T @ d_held, d_start, d_given, d_held.sum(0)

@@ -113,12 +113,11 @@ class Windows:
             (k - 1 - lo, k - 1 - hi) for k, (lo, hi) in zip(self.span, self.edges, strict=True)
         )
 
-    def axes(self) -> list["Windows"]:
-        """The windows along each axis alone."""
-        fields = self.size, self.window, self.stride, self.dilation, self.padding
-        return [
-            Windows((n,), (k,), (s,), (d,), (p,)) for n, k, s, d, p in zip(*fields, strict=True)
-        ]
+    @property
+    def settings(self) -> list[int]:
+        """As the kernels take them."""
+        axes = zip(self.window, self.stride, self.dilation, self.padding, strict=True)
+        return [n for k, s, d, (before, _) in axes for n in (k, s, d, before)]
 
     def check_fit(self, shape: tuple[int, ...]) -> None:
         if min(self.output) < 1 or min(self.size) < 1:
@@ -148,6 +147,20 @@ class Windows:
             stop = [i + (m - 1) * s + 1 for i, m, s in axes]
             limit = (padded.shape[0], *stop, padded.shape[-1])
             yield lax.slice(padded, (0, *start, 0), limit, (1, *self.stride, 1))
+
+    def tiles(self, x: jax.Array) -> jax.Array:
+        """`x` with the `cell_axes`, for windows that lie edge to edge."""
+        return self.pad(x).reshape(x.shape[0], *interleave(self.output, self.window), x.shape[-1])
+
+    @property
+    def cell_axes(self) -> tuple[int, ...]:
+        return tuple(range(2, 2 * self.rank + 1, 2))
+
+    def reduce(self, x: jax.Array, start: Any, op: Callable[..., Any]) -> jax.Array:
+        window, stride = (1, *self.window, 1), (1, *self.stride, 1)
+        padding = (0, 0), *self.padding, (0, 0)
+        y: jax.Array = lax.reduce_window(x, start, op, window, stride, padding)
+        return y
 
     def batched(self, fn: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
         """Apply `fn`, which takes one batch axis, to an array that has any number of them."""

@@ -30,6 +30,9 @@ _MAX_STREAMED_STEPS = 16
 _MAX_PASSES = 64
 # How long a stretch should take: the delay of the progress bar and of Ctrl-C.
 _SECONDS = 0.2
+# XLA maps a large step's memory anew for each dispatch. So many steps share that cost, as long as
+# they take at most so many seconds.
+_SHARING_STEPS, _MAX_SECONDS = 16, 2
 
 
 class Feed:
@@ -282,4 +285,4 @@ def _many(
 
 def _pace(stretch: Stretch, began: float) -> int:
     rate = len(stretch) / (time.perf_counter() - began)
-    return max(1, int(rate * _SECONDS))
+    return int(max(1, rate * _SECONDS, min(_SHARING_STEPS, rate * _MAX_SECONDS)))

@@ -127,8 +127,10 @@ class Expectations:
         yield {"epoch", "step", *rate_columns(state), *columns(self._current.position.history)}
         if validation and metric.startswith("val"):
             yield validation.names(state, metric, self._feed.samples)
-        for batches in (self._feed.samples, self._feed.known_batches):
-            yield self._feed.engine.names((), state, batches())
+        # At the very end of a loader's pass, there is no batch to learn from.
+        samples = self._feed.samples()
+        yield self._feed.engine.names((), state, samples) if samples else None
+        yield self._feed.engine.names((), state, self._feed.known_batches())
 
     def _is_closed(self) -> bool:
         """Whether no function of the user's gets to write into the rows."""

@@ -20,20 +20,20 @@ def subpixel(x: jax.Array, w: jax.Array, windows: Windows, convolve: Convolve) -
     `windows.padding` is what to cut off the output.
     """
     rank, stride, (inputs, out) = windows.rank, windows.stride, w.shape[-2:]
-    groups, zero = x.shape[-1] // inputs, w.dtype.type(0)
+    zero = w.dtype.type(0)
     taps = [-(-k // s) for k, s in zip(windows.span, stride, strict=True)]
     edges = zip(taps, stride, windows.span, windows.dilation, strict=True)
     w = lax.pad(w, zero, [*((0, j * s - k, d - 1) for j, s, k, d in edges), (0, 0, 0), (0, 0, 0)])
-    w = w.reshape(*interleave(taps, stride), inputs, groups, out // groups)
+    w = w.reshape(*interleave(taps, stride), inputs, out)
     evens, odds = range(0, 2 * rank, 2), range(1, 2 * rank, 2)
-    w = jnp.flip(w, evens).transpose(*evens, 2 * rank, 2 * rank + 1, *odds, 2 * rank + 2)
+    w = jnp.flip(w, evens).transpose(*evens, 2 * rank, *odds, 2 * rank + 1)
     w = w.reshape(*taps, inputs, math.prod(stride) * out)
 
     y = convolve(x, w, tuple((j - 1, j - 1) for j in taps))
     coarse = y.shape[1:-1]
-    y = y.reshape(*y.shape[:-1], groups, *stride, out // groups)
-    spatial = interleave(range(1, rank + 1), range(rank + 2, 2 * rank + 2))
-    y = y.transpose(0, *spatial, rank + 1, 2 * rank + 2)
+    y = y.reshape(*y.shape[:-1], *stride, out)
+    spatial = interleave(range(1, rank + 1), range(rank + 1, 2 * rank + 1))
+    y = y.transpose(0, *spatial, 2 * rank + 1)
     y = y.reshape(y.shape[0], *(m * s for m, s in zip(coarse, stride, strict=True)), out)
     axes = zip(windows.padding, output_size(windows), y.shape[1:-1], strict=True)
     return lax.pad(

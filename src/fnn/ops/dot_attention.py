@@ -1,7 +1,8 @@
 """Scaled dot-product attention, and rotary positions."""
 
-import functools
-from typing import Literal, TypeAlias
+import dataclasses
+import math
+from typing import Any, Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +13,14 @@ from fnn.checks.arguments import check_choice, check_real
 from fnn.checks.values import nan_unless
 from fnn.core.dtypes import floating, to_array, widened
 from fnn.core.errors import ArgumentError, ShapeError
+from fnn.ops.backward import WithBackward
 from fnn.ops.masks import read_mask, set_aside
+from fnn.ops.operation import Arrays, Gaps, Kernel, Types
 
 Algorithm: TypeAlias = Literal["auto", "cudnn"]
 
-# Causal attention on the CPU takes the queries in up to this many blocks, of at least this size.
-_MAX_BLOCKS, _MIN_BLOCK = 4, 64
+# With fewer queries, as in decoding, the kernel's copy of the keys costs more than it saves.
+_LEAST_QUERIES = 4
 
 
 def attention(
@@ -68,9 +71,9 @@ def attention(
         y = _fused(q, k, v, None if allowed is None else jnp.broadcast_to(allowed, scores), causal)
     elif dropout and dropout_key is not None:
         kept = jax.random.bernoulli(dropout_key, jnp.float32(1 - dropout), scores)
-        y = _lowered(q, k, v, allowed, kept, causal) / (1 - dropout)
+        y = _attend(q, k, v, allowed, kept, causal) / (1 - dropout)
     else:
-        y = _lowered(q, k, v, allowed, None, causal)
+        y = _attend(q, k, v, allowed, None, causal)
     y = y if spoilt is None else y + spoilt
     return y if valid is None else nan_unless(valid, y)
 
@@ -108,7 +111,7 @@ def _fused(
     return y if allowed is None else jnp.where(allowed.any(-1).swapaxes(-1, -2)[..., None], y, 0)
 
 
-def plain(
+def _attend(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
@@ -116,67 +119,58 @@ def plain(
     kept: jax.Array | None,
     causal: bool,
 ) -> jax.Array:
-    """Attention with heads before positions. A causal block of queries is the last of its keys."""
-    queries, keys = q.shape[-2], k.shape[-2]
-    wide = jnp.promote_types(q.dtype, jnp.float32)
-    scores = jnp.einsum("...qd,...kd->...qk", q, k, preferred_element_type=wide)
-    visible = jnp.tri(queries, keys, keys - queries, bool) if causal else None
-    if allowed is not None:
-        visible = allowed if visible is None else visible & allowed
-    if visible is not None:
-        scores = jnp.where(visible, scores, -jnp.inf)
-    top = lax.stop_gradient(scores.max(-1, keepdims=True))
-    weights = jnp.exp(scores - jnp.where(top == -jnp.inf, 0, top))
-    total = weights.sum(-1, keepdims=True)
-    if kept is not None:
-        weights = jnp.where(kept, weights, 0)
-    # Dividing the result, and not the weights, saves passes over the largest array.
-    y = jnp.einsum("...qk,...kd->...qd", weights.astype(v.dtype), v, preferred_element_type=wide)
-    return (y / jnp.where(total == 0, 1, total)).astype(v.dtype)
+    leading = q.shape[:-3]
+
+    def with_one_batch_axis(x: jax.Array | None) -> jax.Array:
+        if x is None:
+            return jnp.ones((1, 1, 1, 1), bool)
+        if all(n == 1 for n in x.shape[:-3]):
+            return x.reshape(1, *x.shape[-3:])
+        whole = jnp.broadcast_to(x, (*leading, *x.shape[-3:]))
+        return whole.reshape(math.prod(leading), *x.shape[-3:])
+
+    operation = _Attention(causal, allowed is not None, kept is not None)
+    return operation.run(*map(with_one_batch_axis, (q, k, v, allowed, kept)))[0].reshape(q.shape)
 
 
-def blocked(
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    allowed: jax.Array | None,
-    kept: jax.Array | None,
-    causal: bool,
-) -> jax.Array:
-    """Causal attention in blocks of queries, each of which skips the keys that come after it."""
-    length = q.shape[-2]
-    if not causal or not isinstance(length, int):
-        return plain(q, k, v, allowed, kept, causal)
-    size, parts = max(_MIN_BLOCK, -(-length // _MAX_BLOCKS)), []
-    # The gradient of a split is one concatenation; that of slices is a padded array for each.
-    qs, ks, vs = (jnp.split(x, [*range(size, length, size)], -2) for x in (q, k, v))
-    for i, start in enumerate(range(0, length, size)):
-        rows, columns = slice(start, start + size), slice(start + size)
-        first, second = (
-            None
-            if m is None
-            else jnp.broadcast_to(m, (*m.shape[:-2], length, length))[..., rows, columns]
-            for m in (allowed, kept)
-        )
-        keys, values = (jnp.concatenate(blocks[: i + 1], -2) for blocks in (ks, vs))
-        parts.append(plain(qs[i], keys, values, first, second, True))
-    return jnp.concatenate(parts, -2)
+@dataclasses.dataclass(frozen=True)
+class _Attention(WithBackward):
+    """Of `q`, `k`, `v`, what is allowed before the softmax, and what dropout keeps after it."""
 
+    causal: bool
+    masked: bool
+    dropped: bool
 
-@functools.partial(jax.jit, static_argnums=5)
-def _lowered(
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    allowed: jax.Array | None,
-    kept: jax.Array | None,
-    causal: bool,
-) -> jax.Array:
-    k, v = (jnp.repeat(x, q.shape[-2] // x.shape[-2], -2) for x in (k, v))
-    operands = [x.swapaxes(-2, -3) for x in (q * q.shape[-1] ** -0.5, k, v)]
-    tuned, default = (functools.partial(form, causal=causal) for form in (blocked, plain))
-    y: jax.Array = lax.platform_dependent(*operands, allowed, kept, cpu=tuned, default=default)
-    return y.swapaxes(-2, -3)
+    per_example = (0, 1, 2, 3, 4)
+
+    def plain(self, *inputs: jax.Array) -> Arrays:
+        q, k, v, allowed, kept = inputs
+        k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], 2) for x in (k, v))
+        q, k, v = (x.swapaxes(1, 2) for x in (q * q.shape[-1] ** -0.5, k, v))
+        wide = jnp.promote_types(q.dtype, jnp.float32)
+        scores = jnp.einsum("nhqd,nhkd->nhqk", q, k, preferred_element_type=wide)
+        if self.causal:
+            allowed &= jnp.tri(q.shape[2], dtype=bool)
+        if self.causal or self.masked:
+            scores = jnp.where(allowed, scores, -jnp.inf)
+        top = lax.stop_gradient(scores.max(-1, keepdims=True))
+        weights = jnp.exp(scores - jnp.where(top == -jnp.inf, 0, top))
+        total = weights.sum(-1, keepdims=True)
+        if self.dropped:
+            weights = jnp.where(kept, weights, 0)
+        # Dividing the result, and not the weights, saves passes over the largest array.
+        y = jnp.einsum("nhqk,nhkd->nhqd", weights.astype(v.dtype), v, preferred_element_type=wide)
+        return [(y / jnp.where(total == 0, 1, total)).astype(v.dtype).swapaxes(1, 2)]
+
+    def native(self, kernel: Kernel, results: Types, *inputs: jax.Array) -> Arrays:
+        return kernel("attention", results, inputs, dataclasses.astuple(self))
+
+    def backward(self, kernel: Kernel, inputs: Arrays, outputs: Arrays, cotangents: Arrays) -> Gaps:
+        arrays = *inputs, *cotangents
+        return kernel("attention_gradient", inputs[:3], arrays, dataclasses.astuple(self))
+
+    def has_kernel(self, *inputs: Any) -> bool:
+        return bool(inputs[0].shape[1] >= _LEAST_QUERIES)
 
 
 def _check_shapes(q: jax.Array, k: jax.Array, v: jax.Array, causal: bool) -> None:

@@ -1,0 +1,56 @@
+// With one channel in each group, a convolution is a sum of shifted products.
+#include "convolution/forms.h"
+#include "stencil.h"
+
+namespace fnn::depthwise {
+namespace {
+
+void weighted_sums(const Threads& threads, const Stencil& stencil, Index channels,
+                   const float* from, const float* w, float* to) {
+  stencil.fold(threads, channels, from, to, 0,
+               [=](Vec sum, Vec x, Index cell, Index c, auto lanes) {
+                 return sum + x * lanes.load(w + cell * channels + c);
+               });
+}
+
+}  // namespace
+
+void convolve(const Threads& threads, const Convolution& conv, const float* x, const float* w,
+              float* y) {
+  weighted_sums(threads, Stencil(conv.windows, false), conv.groups, x, w, y);
+}
+
+void input_gradient(const Threads& threads, const Convolution& conv, const float* dy,
+                    const float* w, float* dx) {
+  weighted_sums(threads, Stencil(conv.windows, true), conv.groups, dy, w, dx);
+}
+
+void weight_gradient(const Threads& threads, const Convolution& conv, const float* x,
+                     const float* dy, float* dw) {
+  const Stencil stencil(conv.windows, false);
+  const Index channels = conv.groups, all = conv.windows.batch * stencil.stretches();
+  const Index parts = std::min({all, kMaxParts, ceil_div(conv.rows(), 64)});
+  const PartialSums sums(dw, conv.weights(), parts);
+  threads.each(parts, [&](Index part) {
+    // Parts lie side by side, and threads would fight over their cache lines.
+    const Scratch total(conv.weights());
+    std::fill_n(total.data(), conv.weights(), 0.0F);
+    stencil.each(Range{0, all}.part(part, parts), [&](const Stretch& stretch) {
+      const Index step = stretch.source_step * channels, count = stretch.count;
+      each_vector(channels, [&](Index c, auto lanes) {
+        const float* given = dy + stretch.target * channels + c;
+        for (const Tap tap : *stretch.taps) {
+          const float* source = x + tap.source * channels + c;
+          const auto term = [&](Index i) {
+            return lanes.load(source + i * step) * lanes.load(given + i * channels);
+          };
+          add_to(lanes, total.data() + tap.cell * channels + c, sum_terms(count, term));
+        }
+      });
+    });
+    std::copy_n(total.data(), conv.weights(), sums.part(part));
+  });
+  sums.finish(threads);
+}
+
+}  // namespace fnn::depthwise

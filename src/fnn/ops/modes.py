@@ -1,0 +1,59 @@
+"""Which forms the operations take while they are traced."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from fnn.ops import native
+
+# JAX adds these to the key of each of its caches, so that no trace is reused across a change.
+_plain = jax.make_user_context(False)
+_kernels = jax.make_user_context(None)
+
+
+@contextlib.contextmanager
+def plain() -> Iterator[None]:
+    """Trace fnn's layers and operations to stock JAX primitives only.
+
+    It is for libraries that interpret jaxprs, and have no rule for fnn's own primitive. The results
+    differ by rounding alone. It holds for the current thread, and a jitted function is traced once
+    inside it and once outside.
+
+    >>> x, w = jnp.ones((1, 5, 2)), jnp.ones((3, 2, 4))
+    >>> with fnn.ops.plain():
+    ...     text = str(jax.make_jaxpr(fnn.ops.conv)(x, w))
+    >>> "conv_general_dilated" in text
+    True
+    """
+    with _plain(True):
+        yield
+
+
+def is_tuned() -> bool:
+    """Whether to trace forms that are tuned for the CPU."""
+    device = jax.config.jax_default_device or jax.default_backend()
+    return not _plain.value and getattr(device, "platform", device) == "cpu"
+
+
+@dataclasses.dataclass(frozen=True)
+class Mode:
+    """The settings under which an operation was traced. It is differentiated and lowered later.
+
+    `kernels` is an instruction set, or "" for none.
+    """
+
+    kernels: str
+    precision: Any
+
+    @classmethod
+    def current(cls) -> "Mode":
+        kernels = native.choice().name if _kernels.value is None else _kernels.value
+        return cls(kernels or "", jax.config.jax_default_matmul_precision)
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        with _kernels(self.kernels), jax.default_matmul_precision(self.precision):
+            yield
