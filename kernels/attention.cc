@@ -77,7 +77,7 @@ void softmax(float* row, Index count, float scale) {
     tops = scores > tops ? scores : tops;
   }
   float top = kHidden;
-  for (Index i = 0; i < kLanes; ++i) top = std::max(top, float{tops[i]});
+  for (Index i = 0; i < kLanes; ++i) top = tops[i] > top ? tops[i] : top;
   if (top == kHidden) top = 0;
   const float total = sum_of(sum_terms(count / kLanes, [&](Index i) {
     const Vec weights = exp((Whole::load(row + i * kLanes) - top) * scale);

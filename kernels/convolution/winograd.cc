@@ -27,7 +27,7 @@ class Tiling {
   const Windows& tiles() const { return tiles_; }
   Index count() const { return tiles_.batch * tiles_.positions(); }
   // Wide layers take more tiles at once, since their weights come from a slower cache.
-  Index block() const { return conv_.inputs * conv_.outputs > 64 * 64 ? 48 : 24; }
+  Index block() const { return conv_.inputs * conv_.outputs > 4096 ? 48 : 24; }
 
   // Calls `visit(i, pixels, outputs)` with both patches of each of some tiles.
   template <class Visit>
@@ -245,7 +245,7 @@ void to_weight(const Threads& threads, const Convolution& conv, const float* x, 
   constexpr int kWindow = Tiling<Side>::kWindow;
   const Tiling<Side> tiling(conv);
   const Index down = ceil_div(conv.inputs, kMaxSide), across = ceil_div(conv.outputs, kMaxSide);
-  const Index depth = conv.inputs * conv.outputs > 32 * 32 ? 64 : 32, blocks = down * across;
+  const Index depth = conv.inputs * conv.outputs > 1024 ? 64 : 32, blocks = down * across;
   const Index parts = std::clamp<Index>(
       ceil_div(tiling.count(), 8 * depth) * 2, 1,
       blocks > 1 ? std::min(ceil_div(tiling.count(), 4 * depth), ceil_div(8, blocks))
