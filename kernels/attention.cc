@@ -191,6 +191,10 @@ void attention_gradient(const Threads& threads, const Attention& attention, cons
         for (Index i = 0; i < count; ++i) {
           float* slope = slopes.data() + i * row;
           const auto weight = [&](Index j) { return Whole::load(head.weights(i) + j); };
+          // A huge value at a hidden key may have overflowed, and zero times infinity is NaN.
+          for (Index j = 0; j < seen; j += kLanes) {
+            Whole::store(slope + j, weight(j) == 0 ? Vec{} : Whole::load(slope + j));
+          }
           const float mean = sum_of(
               sum_vectors(seen, [&](Index j, auto) { return weight(j) * Whole::load(slope + j); }));
           const float scale = head.scale();

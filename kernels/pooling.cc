@@ -7,6 +7,14 @@ namespace {
 
 FNN_INLINE Ints is_nan(Vec x) { return x != x; }  // NOLINT(misc-redundant-expression)
 
+struct Maximum {
+  static constexpr float kStart = -std::numeric_limits<float>::infinity();
+
+  static FNN_INLINE Vec join(Vec top, Vec next) { return ((next > top) | is_nan(next)) ? next : top; }
+  template <class Lanes>
+  static FNN_INLINE Vec term(Vec x, Index /*cell*/, Index /*channel*/, Lanes /*lanes*/) { return x; }
+};
+
 Threads sharing(const Threads& threads, const Windows& windows, Index channels) {
   return threads.worth(8 * windows.batch * windows.positions() * windows.cells() * channels);
 }
@@ -15,12 +23,7 @@ Threads sharing(const Threads& threads, const Windows& windows, Index channels) 
 
 void max_pool(const Threads& threads, const Windows& windows, Index channels, const float* x,
               float* y) {
-  const auto greater = [](Vec top, Vec value, Index, Index, auto) {
-    return ((value > top) | is_nan(value)) ? value : top;
-  };
-  Stencil(windows, false)
-      .fold(sharing(threads, windows, channels), channels, x, y,
-            -std::numeric_limits<float>::infinity(), greater);
+  Stencil(windows, false).fold(sharing(threads, windows, channels), channels, x, y, Maximum{});
 }
 
 void max_pool_gradient(const Threads& threads, const Windows& windows, Index channels,

@@ -69,21 +69,23 @@ class Stencil {
     }
   }
 
-  // Writes to each target `start` combined with each of its taps, by
-  // `combine(so far, source's vector, cell, channel, lanes)`.
-  template <class Combine>
-  void fold(const Threads& threads, Index channels, const float* from, float* to, float start,
-            const Combine& combine) const {
+  // Writes to each target the fold of its taps: `Fold::kStart`, joined by `Fold::join(a, b)` with
+  // each `fold.term(source's vector, cell, channel, lanes)`.
+  template <class Fold>
+  void fold(const Threads& threads, Index channels, const float* from, float* to,
+            const Fold& fold) const {
     const Index all = windows_.batch * stretches(), tasks = std::min(all, 16 * threads.count());
     threads.each(tasks, [&](Index task) {
       each(Range{0, all}.part(task, tasks), [&](const Stretch& stretch) {
-        fold_pixels<8>(stretch, 0, channels, from, to, start, combine);
+        fold_pixels<8>(stretch, 0, channels, from, to, fold);
       });
     });
   }
 
  private:
   static constexpr Index kLongest = 128;
+  // More taps are folded in pieces, since a long running sum loses precision.
+  static constexpr Index kMaxTaps = 64;
 
   struct Span {
     Index first, count;
@@ -107,31 +109,36 @@ class Stencil {
   }
 
   // `Count` pixels at a time from `first` on, and then the rest in halves of that.
-  template <int Count, class Combine>
+  template <int Count, class Fold>
   static void fold_pixels(const Stretch& stretch, Index first, Index channels, const float* from,
-                          float* to, float start, const Combine& combine) {
-    const Index from_step = stretch.source_step * channels,
-                to_step = stretch.target_step * channels;
+                          float* to, const Fold fold) {
+    const Index from_step = stretch.source_step * channels, to_step = stretch.target_step * channels;
+    const Tap* taps = stretch.taps->data();
+    const auto count = static_cast<Index>(stretch.taps->size());
     for (; first + Count <= stretch.count; first += Count) {
       float* target = to + stretch.target * channels + first * to_step;
-      each_vector(channels, [&](Index c, auto lanes) {
-        Vec results[Count];
-        FNN_UNROLL
-        for (int i = 0; i < Count; ++i) results[i] = splat(start);
-        for (const Tap tap : *stretch.taps) {
-          const float* source = from + tap.source * channels + first * from_step + c;
+      for (Index done = 0; done == 0 || done < count; done += kMaxTaps) {
+        each_vector(channels, [=](Index c, auto lanes) {
+          Vec results[Count];
+          FNN_UNROLL
+          for (int i = 0; i < Count; ++i) results[i] = splat(Fold::kStart);
+          for (Index t = done; t < std::min(count, done + kMaxTaps); ++t) {
+            const float* source = from + taps[t].source * channels + first * from_step + c;
+            FNN_UNROLL
+            for (int i = 0; i < Count; ++i) {
+              const Vec value = lanes.load(source + i * from_step);
+              results[i] = Fold::join(results[i], fold.term(value, taps[t].cell, c, lanes));
+            }
+          }
           FNN_UNROLL
           for (int i = 0; i < Count; ++i) {
-            results[i] =
-                combine(results[i], lanes.load(source + i * from_step), tap.cell, c, lanes);
+            float* place = target + i * to_step + c;
+            lanes.store(place, done == 0 ? results[i] : Fold::join(lanes.load(place), results[i]));
           }
-        }
-        FNN_UNROLL
-        for (int i = 0; i < Count; ++i) lanes.store(target + i * to_step + c, results[i]);
-      });
+        });
+      }
     }
-    if constexpr (Count > 1)
-      fold_pixels<Count / 2>(stretch, first, channels, from, to, start, combine);
+    if constexpr (Count > 1) fold_pixels<Count / 2>(stretch, first, channels, from, to, fold);
   }
 
   Windows windows_;

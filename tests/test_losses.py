@@ -215,3 +215,33 @@ def test_a_class_of_weight_zero_keeps_its_smoothing_term(size):
     slopes += 0.2 * (p * weights.sum() - weights) / 4
     grads = fnn.compute_gradients(model, objective, state, (logits, labels), microbatches=size)[0]
     assert_close(grads["bias"], slopes.sum(0) / 7)
+
+
+def test_a_weighted_loss_with_smoothing_can_be_mapped_and_masked_again():
+    shares, labels = np.array([0, 2, 3, 4.0]), np.array([[1, 0, 0], [0, 0, 2]])
+    real, logits = np.array([[1, 1, 0], [1, 0, 1]]), normal(2, 3, 4)
+    log_p = np.log(np.exp(np.float64(logits)) / np.exp(np.float64(logits)).sum(-1, keepdims=True))
+    own = shares[labels] * np.take_along_axis(log_p, labels[..., None], -1)[..., 0]
+    expected = -((0.9 * own + 0.1 * (log_p * shares).mean(-1)) * real).sum() / (2 + 3)
+
+    def objective(_, batch):
+        options = {"class_weights": shares, "label_smoothing": 0.1}
+        loss = jax.vmap(lambda *pair: fnn.losses.weighted_cross_entropy(*pair, **options))(*batch)
+        return {"loss": fnn.Weighted(loss.values, loss.weights * real)}
+
+    batch = np.where(real[..., None], logits, np.nan), labels
+    got = fnn.evaluate(fnn.nn.Identity(), objective, ({}, {}), [batch])["loss"]
+    assert got == pytest.approx(expected, rel=1e-5)
+
+
+def test_replicated_logits_get_the_sum_of_their_gradients_under_shard_map():
+    logits, labels, whole = normal(2, 3), np.array([0, 1, 2, 0]), jax.P()
+    grad = jax.grad(lambda x, y: fnn.losses.cross_entropy(x, y).sum())
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "d")
+    mapped = jax.shard_map(grad, mesh=mesh, in_specs=(whole, jax.P("d")), out_specs=whole)
+    expected = 2 * jax.nn.softmax(logits) - np.eye(3)[labels].reshape(2, 2, 3).sum(0)
+    assert_close(jax.jit(mapped)(logits, labels), expected)
+
+
+def test_a_nan_label_is_no_hit():
+    assert np.isnan(fnn.metrics.accuracy(np.eye(2)[:1], np.full((1, 2), np.nan))).all()

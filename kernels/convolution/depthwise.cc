@@ -5,24 +5,28 @@
 namespace fnn::depthwise {
 namespace {
 
-void weighted_sums(const Threads& threads, const Stencil& stencil, Index channels,
-                   const float* from, const float* w, float* to) {
-  stencil.fold(threads, channels, from, to, 0,
-               [=](Vec sum, Vec x, Index cell, Index c, auto lanes) {
-                 return sum + x * lanes.load(w + cell * channels + c);
-               });
-}
+struct WeightedSum {
+  static constexpr float kStart = 0;
+  const float* w;
+  Index channels;
+
+  static FNN_INLINE Vec join(Vec a, Vec b) { return a + b; }
+  template <class Lanes>
+  FNN_INLINE Vec term(Vec x, Index cell, Index channel, Lanes lanes) const {
+    return x * lanes.load(w + cell * channels + channel);
+  }
+};
 
 }  // namespace
 
 void convolve(const Threads& threads, const Convolution& conv, const float* x, const float* w,
               float* y) {
-  weighted_sums(threads, Stencil(conv.windows, false), conv.groups, x, w, y);
+  Stencil(conv.windows, false).fold(threads, conv.groups, x, y, WeightedSum{w, conv.groups});
 }
 
 void input_gradient(const Threads& threads, const Convolution& conv, const float* dy,
                     const float* w, float* dx) {
-  weighted_sums(threads, Stencil(conv.windows, true), conv.groups, dy, w, dx);
+  Stencil(conv.windows, true).fold(threads, conv.groups, dy, dx, WeightedSum{w, conv.groups});
 }
 
 void weight_gradient(const Threads& threads, const Convolution& conv, const float* x,

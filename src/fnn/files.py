@@ -20,7 +20,8 @@ PathLike: TypeAlias = str | os.PathLike[str]
 _SCRATCH = ".fnn-partial-"
 # pathlib has made one slash of the two by the time that a Path gets here.
 _URL = re.compile(
-    r"[a-z][a-z0-9+.-]+://|(gs|gcs|s3[an]?|r2|oss|az|abfss?|wasbs?|hdfs|hf|https?|s?ftp|ssh|file):/",
+    r"(\w+::)*([a-z][a-z0-9+.-]+://"
+    r"|(gs|gcs|s3[an]?|r2|oss|az|abfss?|wasbs?|hdfs|dbfs|hf|wandb|https?|s?ftp|ssh|file):/)",
     re.IGNORECASE,
 )
 

@@ -17,7 +17,7 @@ from fnn.checks.labels import pair, pick, read_labels, weigh_labels
 from fnn.checks.values import in_range, is_distribution, nan_unless, require
 from fnn.core.dtypes import widened
 from fnn.core.errors import ShapeError
-from fnn.core.weighted import Weighted
+from fnn.core.weighted import NEGLIGIBLE, Weighted
 
 __all__ = [
     "absolute_error",
@@ -144,13 +144,11 @@ def weighted_cross_entropy(
     # As in PyTorch, each class's share of the smoothing counts by that class's weight.
     shares = jnp.broadcast_to(jnp.asarray(class_weights, logits.dtype), logits.shape)
     spread = label_smoothing * contained(_spread, logits, shares)
-    losses = (1 - label_smoothing) * cross_entropy(logits, labels)
-    losses += spread / jnp.where(weights == 0, 1, weights)
-    # So a label of a class of weight zero has a loss, which the others carry if there are any.
-    counted = weigh_labels(logits, given, None, ignore)[1]
-    rest, total = jnp.where((weights == 0) & (counted != 0), spread, 0).sum(), weights.sum()
-    carried = jnp.where(total == 0, 0, rest / jnp.where(total == 0, 1, total))
-    return Weighted(losses + carried, weights, unweighted=jnp.where(total == 0, rest, 0))
+    # So a label of a class of weight zero still has a loss, unless it is ignored.
+    counted = weigh_labels(logits, given, None, ignore)[1] != 0
+    weights = jnp.where((weights == 0) & counted, NEGLIGIBLE, weights)
+    own = jnp.where(weights == NEGLIGIBLE, 0, (1 - label_smoothing) * cross_entropy(logits, labels))
+    return Weighted(own + spread / jnp.where(weights == 0, 1, weights), weights)
 
 
 def _spread(logits: jax.Array, shares: jax.Array) -> jax.Array:

@@ -28,7 +28,8 @@ def accuracy(scores: ArrayLike, labels: ArrayLike, *, k: int = 1) -> jax.Array:
     if check_int("k", k) > classes:
         raise ArgumentError(f"k is {k}, but there are only {classes} classes")
     if labels.shape == scores.shape:
-        valid, labels = is_distribution(labels, "float labels"), labels.argmax(-1)
+        valid = is_distribution(labels, "float labels") & ~jnp.isnan(labels).any(-1)
+        labels = labels.argmax(-1)
     else:
         valid = in_range(labels, classes)
     own = pick(scores, labels)[..., None]

@@ -212,3 +212,9 @@ def test_a_command_keeps_its_compilations_for_the_next(tmp_path, monkeypatch):
     command = "-m", "fnn", "train", "line", "--set", "train.epochs=1"
     python(*command, cwd=tmp_path, env={"FNN_CACHE": str(tmp_path / "cache")})
     assert [*(tmp_path / "cache/compiled").glob("jit_*")]
+
+
+def test_a_resumed_run_keeps_the_checkpoints_that_it_was_told_to(cli):
+    cli("train line --out run --set train.epochs=7 --set train.max_to_keep=50")
+    cli("train line --out run --set train.epochs=8 --resume")
+    assert len(fnn.Checkpoints("run/checkpoints").steps()) == 8

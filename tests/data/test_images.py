@@ -98,3 +98,11 @@ def test_each_orientation_reads_as_it_looks(orientation, suffix, tmp_path):
     looks = np.flip(upright, [(), 1, (0, 1), 0][(orientation - 1) % 4])
     got = fnn.data.read_image(tmp_path / f"a.{suffix}", (*looks.shape, 1))
     assert np.array_equal(got[..., 0], looks)
+
+
+def test_a_tiff_of_16_bits_in_which_zero_is_white_and_one_of_unknown_range(tmp_path):
+    Image.fromarray(np.uint16([[0, 65535]])).save(tmp_path / "a.tif", tiffinfo={262: 0})
+    assert fnn.data.read_image(tmp_path / "a.tif", (1, 2, 1)).ravel().tolist() == [255, 0]
+    Image.fromarray(np.int32([[0, 255]])).save(tmp_path / "a.tif")
+    with pytest.raises(fnn.Error, match="no known range"):
+        fnn.data.read_image(tmp_path / "a.tif", (1, 2, 1))

@@ -42,3 +42,14 @@ def test_a_linear_that_may_follow_a_flatten_must_be_declared():
     ]
     lenet = fnn.models.LeNet()
     assert_identical(from_torch(lenet, to_torch(lenet, lenet.init(KEY)))[0], lenet.init(KEY))
+
+
+def test_every_layer_that_may_take_flattened_maps_is_asked_about():
+    model = nn.Sequential(flat=nn.Flatten(), norm=nn.BatchNorm(6), mu=nn.Linear(6, 1))
+    params, buffers = model.init(KEY), model.init_buffers()
+    params["norm"]["bias"] = np.arange(6.0)
+    tensors = fnn.interop.to_torch(model, params, buffers, flattened={"norm": 3, "mu": 3})
+    assert tensors["norm.bias"].tolist() == [0, 3, 1, 4, 2, 5]
+    for given, other in ("norm", "mu"), ("mu", "norm"):
+        with pytest.warns(UserWarning, match=f"{other} may take flattened"):
+            fnn.interop.from_torch(model, tensors, flattened={given: 3})

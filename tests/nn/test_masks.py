@@ -7,7 +7,7 @@ import pytest
 
 import fnn
 from fnn import nn
-from tests.support import KEY, assert_close, normal
+from tests.support import KEY, Custom, assert_close, normal, training
 
 
 def by_rows(q, k, v, visible):
@@ -82,3 +82,20 @@ def test_an_additive_mask_is_never_read_as_a_boolean_one(name):
     with pytest.warns(UserWarning, match="hides everything"):
         apply(0 * additive)
     assert_close(jax.jit(apply)(np.int32(additive == 0) * 2), apply(additive == 0))
+
+
+def test_steps_beyond_every_length_leave_a_cells_buffers():
+    def forward(self, x, state):
+        return (self.norm(x),) * 2
+
+    layer = fnn.replace(nn.GRU(2, 2), "forward", Custom(forward, norm=nn.BatchNorm(2)))
+    params, x = layer.init(KEY), normal(4, 9, 2) + 2
+    padded = layer.run(params, training(layer), x, lengths=np.full(4, 3))[1]
+    assert_close(padded.buffers, layer.run(params, training(layer), x[:, :3])[1].buffers)
+
+
+def test_a_large_float16_value_that_is_no_key_keeps_its_own_output():
+    block, x = nn.TransformerBlock(8, 2), normal(1, 4, 8)
+    x[0, 3, 0], params, mask = 5000, block.init(KEY), np.arange(4)[None, None, None] < 3
+    half = fnn.with_precision(block, compute="float16")
+    assert_close(half.apply(params, x, mask=mask), block.apply(params, x, mask=mask), 0.01)

@@ -32,7 +32,7 @@ def using(form):
         return
     if form != "xla":
         native.register(form)
-    with modes.Mode("" if form == "xla" else form, modes.Mode.current().precision).entered():
+    with modes._kernels("" if form == "xla" else form):
         yield
 
 

@@ -253,3 +253,12 @@ def test_an_empty_batch_gives_an_empty_output_and_a_gradient_of_zero(form):
     with using(form):
         got = with_gradients(fnn.ops.conv, (x, w), normal(0, 3, 3, 4))
     assert_close(got, (normal(0, 3, 3, 4), x, 0 * w))
+
+
+@EACH_KERNEL
+def test_a_long_moving_average_keeps_its_precision(form):
+    x, w = np.full((1, 8003, 3), 0.1, "f4"), np.full((8000, 1, 3), 0.1, "f4")
+    with using(form):
+        assert_close(
+            fnn.ops.conv(x, w, groups=3), np.full((1, 4, 3), 8000 * float(x[0, 0, 0]) ** 2)
+        )

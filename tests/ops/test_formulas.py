@@ -137,3 +137,12 @@ def test_the_gates_are_accurate_from_tiny_to_infinite_sums(form):
     np.testing.assert_allclose(cell(-shut, shut, x, zeros), np.tanh(wide), 1e-6)
     sigmoid = 1 / (1 + np.exp(-wide.clip(-700)))
     np.testing.assert_allclose(cell(shut, x, zeros, zeros + 1), sigmoid, 1e-6, 1e-38)
+
+
+@pytest.mark.parametrize("form", KERNELS)
+def test_the_largest_float_under_a_mask_reaches_no_gradient(form):
+    q, mask = normal(1, 8, 1, 16), (np.arange(8) < 6)[None, None, None]
+    huge = np.where(mask.reshape(1, 8, 1, 1), q, np.finfo("f4").max)
+    grad = jax.grad(lambda q, k, v: fnn.ops.attention(q, k, v, mask=mask).sum(), (0, 1, 2))
+    with using(form):
+        assert_close(grad(q, q, huge), grad(q, q, q))

@@ -183,3 +183,29 @@ def test_without_kernels_every_convolution_in_a_loop_is_channels_last(stride):
         loop = jax.jit(lambda *inputs: jax.lax.scan(step, inputs, length=3))
         text = loop.lower(normal(4, 12, 12, 16), normal(3, 3, 16, 16)).compile().as_text()
     assert set(re.findall(r"dim_labels=([\w>-]+)", text)) == {"b01f_01io->b01f"}
+
+
+def test_float64_that_is_enabled_only_inside_a_jitted_function_stays_float64():
+    @jax.jit
+    def differences(x):
+        with jax.enable_x64():
+            w = jnp.array([-1.0, 1.0]).reshape(2, 1, 1)
+            return fnn.ops.conv(x.astype("float64") + 1e9, w).astype("float32")
+
+    assert differences(jnp.arange(4.0).reshape(1, 4, 1)).ravel().tolist() == [1, 1, 1]
+
+
+def test_a_losss_gradient_is_stock_under_plain_too():
+    grad = jax.jit(jax.grad(lambda x: fnn.losses.cross_entropy(x, np.arange(2)).sum()))
+    expected = grad(normal(2, 3))
+    with fnn.ops.plain():
+        assert not [p for p in primitives(grad.trace(normal(2, 3)).jaxpr) if "fnn" in p]
+        assert_close(grad(normal(2, 3)), expected)
+
+
+def test_masks_and_lengths_do_not_trip_debug_nans_on_clean_data():
+    x, gru = normal(1, 4, 1, 2), fnn.nn.GRU(2, 2)
+    params = gru.init(jax.random.key(0))
+    with jax.debug_nans(True), jax.disable_jit():
+        assert np.isfinite(fnn.ops.attention(x, x, x, causal=True)).all()
+        assert np.isfinite(gru.apply(params, x[:, :, 0], lengths=np.array([2]))[0]).all()

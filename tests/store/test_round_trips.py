@@ -227,3 +227,22 @@ resource.setrlimit(resource.RLIMIT_AS, (pages * resource.getpagesize() + 50_000_
 fnn.load("w")
 """
     assert "its header takes 85 MiB" in python("-c", code, cwd=tmp_path, check=False).stderr
+
+
+@pytest.mark.parametrize("dtype", ["float8_e5m2", "bfloat16", "V2"])
+def test_an_array_of_an_unusual_type_in_metadata_comes_back(dtype, program, tmp_path):
+    program.weights, program.metadata = {}, {"note": np.frombuffer(b"\1\2", dtype)}
+    program.save(tmp_path / "program")
+    assert_identical(fnn.export.load(tmp_path / "program").metadata, program.metadata)
+
+
+def test_a_new_metric_in_a_folder_that_kept_the_highest_is_warned_of(tmp_path):
+    with fnn.Checkpoints(tmp_path, keep_best="auc", mode="max") as checkpoints:
+        checkpoints.save(TREE, step=1, metrics={"auc": 0.9})
+    with pytest.warns(UserWarning, match="will now keep the lowest 'gini'"):
+        assert fnn.Checkpoints(tmp_path, keep_best="gini").mode == "min"
+
+
+def test_a_transfer_that_overflows_is_warned_of():
+    with pytest.warns(UserWarning, match="became infinite"):
+        fnn.transfer({"w": jax.numpy.array([1e6])}, {"w": np.zeros(1, "f2")})

@@ -86,3 +86,24 @@ def test_what_may_wrap_unseen_warns():
         jax.jit(lambda x: applied(counter(jnp.int8), x))(jnp.array([3]))
     with pytest.warns(UserWarning, match="32 bits of a seed"):
         fnn.fit(codebook(), lambda m, x: {"loss": x}, SGD, [np.ones(1)], seed=2**32, progress=False)
+
+
+def test_random_buffers_without_a_key_are_warned_of():
+    model = Custom(None, waves=fnn.Buffer((2,), fnn.init.Normal()))
+    with pytest.warns(UserWarning, match="'waves' is random"):
+        assert_identical(model.init_buffers(), model.init_buffers(jax.random.key(0)))
+
+
+def test_integers_that_do_not_fit_are_refused_wherever_state_comes_in():
+    count = fnn.Buffer((1,), fnn.init.Constant(0), dtype="int32")
+    model, x = Custom(lambda self, x: x + self.n.value, n=count), np.zeros(1, "i4")
+    buffers = {"n": np.array([2**32 + 1])}
+    for call in (
+        lambda: fnn.evaluate(model, lambda m, b: {"loss": m(b)}, ({}, buffers), [x]),
+        lambda: fnn.export.inference(model, {}, x, buffers=buffers),
+        lambda: fnn.interop.from_torch(model, buffers),
+        lambda: fnn.export.inference(fnn.nn.ReLU(), {}, x)(np.uint32([3e9])),
+        lambda: fnn.nn.ReLU().apply({}, buffers["n"]),
+    ):
+        with pytest.raises(ValueError, match="integers beyond"):
+            call()

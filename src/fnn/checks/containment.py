@@ -13,6 +13,9 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad, batching, mlir
 
+from fnn.checks.values import nan_where
+from fnn.stock import only_stock_primitives
+
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _contained(loss: Callable[..., jax.Array], *inputs: jax.Array) -> jax.Array:
@@ -24,6 +27,9 @@ def contained(loss: Callable[..., jax.Array], *inputs: jax.Array) -> jax.Array:
 
     Where the result is not finite, its gradient is NaN if it is used, and zero if it is not.
     """
+    # Under shard_map, a gradient may need a sum over devices that only JAX's own rules add.
+    if only_stock_primitives.value or jax.sharding.get_abstract_mesh().manual_axes:
+        return loss(*inputs)
     return jnp.asarray(_contained(loss, *inputs))
 
 
@@ -46,7 +52,7 @@ def _derivative(
 
 
 def _nan_unless_zero(x: jax.Array) -> jax.Array:
-    return jnp.where(x == 0, x, jnp.nan)
+    return nan_where(x != 0, x.dtype)
 
 
 @functools.cache

@@ -1,5 +1,7 @@
 """Checks of the values in arrays. They raise where they can, and give NaN while tracing."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -33,5 +35,10 @@ def require(valid: jax.Array, values: jax.Array, message: str) -> jax.Array:
 def nan_unless(valid: jax.Array, values: jax.Array) -> jax.Array:
     """`values`, with NaN in place of the invalid ones and of their gradients."""
     # The product alone is not enough: XLA turns one with a converted boolean into a select.
-    poison = jnp.where(valid, 0, jnp.nan).astype(values.dtype)
+    poison = nan_where(jnp.logical_not(valid), values.dtype)
     return values * (1 + poison) + poison
+
+
+def nan_where(bad: jax.Array, dtype: Any) -> jax.Array:
+    """NaN there, and zero elsewhere. A constant NaN would trip `jax.debug_nans` on clean data."""
+    return (0 / jnp.where(bad, 0.0, 1.0)).astype(dtype)

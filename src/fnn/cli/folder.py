@@ -73,6 +73,14 @@ class RunFolder:
                     f"{now.get(key)!r}. To use the run's own config, pass {self.config_file}."
                 )
 
+    def with_own_retention(self, config: schema.Config) -> schema.Config:
+        """Where `config` does not say which checkpoints to keep, the run's own settings hold."""
+        if not self.config_file.exists():
+            return config
+        unsaid = {"max_to_keep", "keep_best"} - config.train.model_fields_set
+        train = config.train.model_copy(update=self.config().train.model_dump(include=unsaid))
+        return config.model_copy(update={"train": train})
+
     def clear(self) -> None:
         """Delete the results that fnn wrote here, and nothing else."""
         for path in (c.path for c in Checkpoints(self.checkpoint_folder).listing()):

@@ -147,7 +147,7 @@ def _imported(name: str) -> Any:
 
 def _check_outputs(model: Module, preprocessing: Preprocessing, name: str) -> None:
     def forward(key: jax.Array, x: jax.Array) -> Any:
-        return predict(model, model.init(key), model.init_buffers(), preprocessing(x))
+        return predict(model, model.init(key), model.init_buffers(key), preprocessing(x))
 
     output = jax.eval_shape(forward, jax.random.key(0), preprocessing.example()[0])
     shape, count = getattr(output, "shape", None), preprocessing.outputs

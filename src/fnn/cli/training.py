@@ -34,6 +34,7 @@ def train(
     group.check_equal(config.model_dump(exclude={"data": {"path", "target_path"}}), "their configs")
     if resume:
         group.first(lambda: folder.check_resumable(config))
+        config = folder.with_own_retention(config)
     elif not overwrite:
         group.first(folder.check_free)
 

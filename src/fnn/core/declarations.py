@@ -1,6 +1,7 @@
 """How a module says which arrays it needs, without holding any."""
 
 import dataclasses
+import functools
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, cast
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from fnn.core.binding import Binding
+from fnn.core.dependence import depends
 from fnn.core.dtypes import narrowed
 from fnn.core.errors import ArgumentError, EffectError, ShapeError
 from fnn.core.keys import fold
@@ -60,6 +62,13 @@ class Part:
 
     def __call__(self, key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
         return self.whole(key)[self.path]
+
+
+@functools.lru_cache(maxsize=256)
+def is_random(item: Declaration) -> bool:
+    """Whether its values depend on the key."""
+    key = jax.eval_shape(jax.random.key, 0)
+    return depends(lambda key: item.init(key, item.shape, item.dtype), key)
 
 
 def stacked_axes(init: Initializer) -> int:

@@ -1,6 +1,7 @@
 """Module, and the binding of arrays to a short-lived copy of it."""
 
 import functools
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, ParamSpec, Protocol, Self, TypeVar
 
@@ -10,7 +11,7 @@ import numpy as np
 from fnn.core import fields, reprs
 from fnn.core.binding import Binding, Frame
 from fnn.core.context import Buffers, Context, Params
-from fnn.core.declarations import BoundBuffer, Buffer, Declaration, Param, create_all
+from fnn.core.declarations import BoundBuffer, Buffer, Declaration, Param, create_all, is_random
 from fnn.core.dtypes import cast_floats, to_arrays
 from fnn.core.errors import ArgumentError, DefinitionError, EffectError, FrozenError
 from fnn.core.keys import check_key
@@ -67,8 +68,9 @@ class Module:
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         _refuse_custom_equality(cls)
-        if "__call__" in vars(cls):
-            cls.__call__ = as_layer(vars(cls)["__call__"])  # type: ignore[method-assign]
+        owner = next((base for base in cls.__mro__ if "__call__" in vars(base)), None)
+        if owner and (owner is cls or not issubclass(owner, Module)):  # its own, or a mixin's
+            cls.__call__ = as_layer(vars(owner)["__call__"])  # type: ignore[method-assign]
 
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
         # Class decorators, such as dataclass, add their methods after __init_subclass__ has run.
@@ -93,8 +95,17 @@ class Module:
     def init_buffers(self, /, key: jax.Array | None = None) -> Buffers:
         """Fresh buffers; `{}` for a model without any.
 
-        Random ones depend on `key`, as in `init`. Without it, they are those of seed 0.
+        Random ones depend on `key`, as in `init`. Without it, they are those of seed 0, which a
+        run of another seed did not train with, and so it warns.
         """
+        if key is None and (
+            drawn := [p for p, b in declared(self, Buffer).items() if is_random(b)]
+        ):
+            warnings.warn(
+                f"the buffer {drawn[0]!r} is random, and is drawn from seed 0. Use the buffers "
+                "that were trained with, state.buffers, or pass a key.",
+                stacklevel=2,
+            )
         return _create(self, Buffer, jax.random.key(0) if key is None else check_key(key))
 
     def apply(self: Model[P, R], params: Params, /, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -207,7 +218,7 @@ def bind_and_run(
     arrays, buffers = flatten(params), flatten(check_context(ctx).buffers)
     name = type(model).__name__
     check_leaves(declared(model, Param), arrays, f"the parameters do not fit {name}")
-    hint = "" if buffers else " (start from model.init_buffers())"
+    hint = "" if buffers else " (start from model.init_buffers(key))"
     check_leaves(declared(model, Buffer), buffers, f"the buffers do not fit {name}{hint}")
 
     frame = Frame(ctx.key, to_arrays(buffers), outer or model._fnn_binding, taps)

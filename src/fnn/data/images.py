@@ -5,6 +5,7 @@ import math
 import unicodedata
 import warnings
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +24,7 @@ _SUFFIXES = {
     *(".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif"),
     *(".tif", ".tiff", ".webp", ".pbm", ".pgm", ".ppm"),
 }
+_BITS_PER_SAMPLE, _PHOTOMETRIC, _WHITE_IS_ZERO = 258, 262, 0
 _LITTER = ("__macosx", "thumbs.db", "desktop.ini")
 _SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation"}
 
@@ -45,11 +47,12 @@ def read_image(
             if opened.width * opened.height > MAX_PIXELS:
                 raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
             opened.draft(None, (4 * max(shape),) * 2)  # a large JPEG decodes at a smaller size
+            tags = dict(getattr(opened, "tag_v2", {}))
             image = ImageOps.exif_transpose(opened)
         if image.mode == "F":
             raise ValueError("its pixels are floats, of no known range; save it with 8 or 16 bits")
-        if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8, not scale them
-            image = image.convert("I").point(lambda value: value / 257 + 0.5).convert("L")
+        if image.mode.startswith("I"):  # Pillow would clip such pixels to 8 bits, not scale them
+            image = Image.fromarray(_to_bytes(np.asarray(image), tags))
         if image.has_transparency_data:
             paper = Image.new("RGBA", image.size, "white" if invert else "black")
             image = Image.alpha_composite(paper, image.convert("RGBA"))
@@ -107,6 +110,15 @@ def read_image_folder(path: PathLike, shape: tuple[int, int, int]) -> Dataset:
         for i, image in enumerate(pool.map(lambda file: read_image(file, shape), files)):
             inputs[i] = image
     return Dataset(inputs, np.array(labels, np.int32), classes)
+
+
+def _to_bytes(pixels: NDArray[Any], tags: dict[int, Any]) -> NDArray[np.uint8]:
+    """Grey pixels of 16 bits, or of as many as a TIFF's `tags` say."""
+    (bits, *_) = tags.get(_BITS_PER_SAMPLE, (16,))
+    if bits > 16 and (0 < pixels.max() < 2**8 or pixels.max() >= 2**16):  # else as Pillow widens 16
+        raise ValueError(f"its pixels have {bits} bits, of no known range; save it with 8 or 16")
+    scaled = (pixels / (2 ** min(bits, 16) - 1) * 255 + 0.5).clip(0, 255).astype(np.uint8)
+    return 255 - scaled if tags.get(_PHOTOMETRIC) == _WHITE_IS_ZERO else scaled
 
 
 def _check_shape(shape: tuple[int, int, int]) -> None:

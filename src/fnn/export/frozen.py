@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from fnn.core.context import Buffers, Context, Params
+from fnn.core.dtypes import check_integers
 from fnn.core.errors import ArgumentError, nearest
 from fnn.core.module import Module, bind_and_run
 from fnn.core.paths import Tree, flatten, nest, refill
@@ -71,7 +72,8 @@ def inference(
     elif averaged:
         raise ArgumentError("averaged=True needs checkpoints; pass fnn.optim.averaged(opt_state)")
     # A copy, which a later step that donates its state cannot delete.
-    weights = jax.tree.map(jnp.array, {"params": params, "buffers": buffers or {}})
+    weights = {"params": params, "buffers": buffers or {}}
+    weights = jax.tree.map(lambda x: jnp.array(check_integers("the weights", x)), weights)
     example = example if isinstance(example, tuple) else (example,)
     inputs = with_free_batch(example)
 

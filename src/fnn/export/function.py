@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import mlir, partial_eval
 
-from fnn.core.dtypes import check_integers
+from fnn.core.dtypes import check_integers, narrowed
 from fnn.core.errors import ArgumentError, FileError, ShapeError
 from fnn.core.keys import is_key, unwrap_key
 from fnn.core.paths import Tree, check_leaves, flatten, refill
@@ -33,6 +33,8 @@ class Function:
         cls, fn: Callable[[Tree], Tree], arguments: Tree, name: str, prunable: str | None = None
     ) -> "Function":
         """Lower `fn(arguments)`. Arguments under the path `prunable` are dropped if unused."""
+        for path, leaf in flatten(arguments).items():
+            _check_key_type(path, leaf)
         specs = {path: _spec(leaf) for path, leaf in flatten(arguments).items()}
         results = []
 
@@ -116,6 +118,8 @@ class Function:
 
     def _checked(self, arguments: Tree) -> list[jax.Array]:
         leaves = flatten(arguments).items()
+        for path, leaf in leaves:
+            _check_key_type(path, leaf)
         given = {p: jnp.asarray(check_integers(p, unwrap_key(leaf))) for p, leaf in leaves}
         inputs = {spec["path"]: spec for spec in self.info["inputs"]}
         batched = (given.get(path) for path, spec in inputs.items() if BATCH in spec["shape"])
@@ -138,7 +142,7 @@ class Function:
                     "one example, add a batch axis with x[None]."
                 )
             if jnp.promote_types(given[path].dtype, spec["dtype"]) == spec["dtype"]:
-                given[path] = given[path].astype(spec["dtype"])
+                given[path] = narrowed(given[path], spec["dtype"], path)
         check_leaves(expected, given, "the arguments do not fit this program", dtypes=True)
         return [given[path] for path in inputs]
 
@@ -162,6 +166,11 @@ def _spec(leaf: Any) -> jax.ShapeDtypeStruct:
     """The shape and type of a leaf, without its device. A typed key travels as its words."""
     shaped = jax.eval_shape(unwrap_key, leaf)
     return jax.ShapeDtypeStruct(shaped.shape, shaped.dtype)
+
+
+def _check_key_type(path: str, leaf: Any) -> None:
+    if is_key(leaf) and leaf.dtype != (default := jax.eval_shape(jax.random.key, 0).dtype):
+        raise ArgumentError(f"{path} is a {leaf.dtype}, and a program takes only {default}")
 
 
 def _wrap_key(like: Any, words: jax.Array) -> jax.Array:

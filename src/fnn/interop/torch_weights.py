@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import re
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -14,13 +15,14 @@ from fnn import nn
 from fnn.core import fields
 from fnn.core.context import Buffers, Params
 from fnn.core.declarations import Buffer, Declaration, Param
-from fnn.core.dtypes import to_array
+from fnn.core.dtypes import narrowed, to_array
 from fnn.core.errors import ArgumentError, nearest
 from fnn.core.module import Module, declared
 from fnn.core.paths import check_leaves, flatten, join, nest
 from fnn.core.rewriting import children
 from fnn.files import PathLike
 from fnn.nn.convolution import Conv, ConvTranspose
+from fnn.nn.normalization import Norm
 from fnn.nn.recurrent import Cell, Recurrent
 from fnn.store.weights import load
 
@@ -78,8 +80,8 @@ def from_torch(
     Args:
         names: PyTorch's name for a layer, by path. `*` stands for one part of both. Layers that get
             the same name are the parts of one fused tensor, in order.
-        flattened: For a Linear that takes flattened feature maps, their number of channels, since
-            PyTorch flattens channels first. 1 leaves the order alone.
+        flattened: For a Linear or a norm that takes flattened feature maps, their number of
+            channels, since PyTorch flattens channels first. 1 leaves the order alone.
 
     >>> model = fnn.nn.Sequential(head=fnn.nn.Linear(3, 2, bias=False))
     >>> tensors = {"fc.weight": np.ones((2, 3))}
@@ -107,7 +109,9 @@ def from_torch(
             # A layout only moves elements, so applying it to their positions gives its inverse.
             positions = link.layout(np.arange(part.size, dtype=np.int32).reshape(link.shape))
             flat = arrays[link.path].reshape(*arrays[link.path].shape[: len(link.index)], -1)
-            flat[link.index][positions] = part
+            flat[link.index][positions] = (
+                narrowed(part, flat.dtype, name) if flat.dtype.kind in "iu" else part
+            )
     params, buffers = (
         nest({p: to_array(arrays[p], p) for p in declared(model, k)}) for k in (Param, Buffer)
     )
@@ -179,12 +183,16 @@ class _Walker:
     def __init__(self, convention: Convention) -> None:
         self.convention = convention
         self.visited: list[str] = []
+        self._has_weights = False
         self._channels: int | None = None  # of the last convolution, until a Linear follows it
+        self._maps: dict[int, int] = {}  # the channels of those known to be flattened, by size
+        self._flat_input = False  # whether a Flatten has come before any layer with weights
 
     def links(
         self, module: Module, path: str, shown: str, index: tuple[int, ...], template: str
     ) -> Iterator[_Link]:
         template = self._renamed(shown, ".{}") or template
+        self._flat_input |= isinstance(module, nn.Flatten) and not self._has_weights
         if isinstance(module, nn.Repeat):
             for i in range(module.count):
                 inner = template.replace("{}", f"{i}.{{}}")
@@ -222,6 +230,10 @@ class _Walker:
         return None
 
     def _layout(self, module: Module, key: str, shown: str) -> tuple[Layout, int]:
+        self._has_weights = True
+        if isinstance(module, Norm):
+            channels = self._flattened(module.features, shown, certain=False)
+            return lambda w: w.reshape(-1, channels).T.reshape(w.shape), 0
         if key == "weight" and isinstance(module, Conv):
             self._channels, groups = module.out_channels, module.groups
             if not isinstance(module, ConvTranspose):
@@ -239,8 +251,9 @@ class _Walker:
         inputs, out, channels = (
             module.in_features,
             module.out_features,
-            self._flattened(module, shown),
+            self._flattened(module.in_features, shown, certain=True),
         )
+        self._channels, self._flat_input = None, False
 
         def dense(w: NDArray[Any]) -> NDArray[Any]:
             w = w.reshape(inputs // channels, channels, out).swapaxes(0, 1).reshape(inputs, out)
@@ -248,18 +261,26 @@ class _Walker:
 
         return dense, int(self.convention.dense_in_out)
 
-    def _flattened(self, layer: nn.Linear, shown: str) -> int:
-        before, self._channels = self._channels, None
+    def _flattened(self, inputs: int, shown: str, certain: bool) -> int:
+        """The channels of a layer's inputs. If `certain`, doubt after a convolution raises."""
         for pattern, channels in self.convention.flattened.items():
             if _match(pattern, shown):
-                if channels < 1 or layer.in_features % channels:
+                if channels < 1 or inputs % channels:
                     raise ArgumentError(
-                        f"{shown} has {layer.in_features} inputs, not maps of {channels} channels"
+                        f"{shown} has {inputs} inputs, not maps of {channels} channels"
                     )
+                self._maps[inputs] = channels
                 return channels
-        if before and before > 1 and layer.in_features > before and layer.in_features % before == 0:
-            raise ArgumentError(
+        before = self._channels or 1
+        follows = inputs > before > 1 and inputs % before == 0
+        colours = 3 if self._flat_input and inputs > 3 and inputs % 3 == 0 else 1
+        likely = before if follows else self._maps.get(inputs, colours)
+        if likely > 1:
+            message = (
                 f"{shown} may take flattened feature maps, which PyTorch orders differently. Pass "
-                f"flattened={{{shown!r}: {before}}} if it does, and {{{shown!r}: 1}} if not."
+                f"flattened={{{shown!r}: {likely}}} if it does, and {{{shown!r}: 1}} if not."
             )
+            if follows and certain:
+                raise ArgumentError(message)
+            warnings.warn(message, stacklevel=1)
         return 1

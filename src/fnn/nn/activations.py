@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from fnn.checks.arguments import check_real
-from fnn.core.dtypes import floating, widened
+from fnn.core.dtypes import floating, to_array, widened
 from fnn.core.module import Module
 
 
@@ -17,7 +17,7 @@ class ReLU(Module):
     """`max(x, 0)`, with a gradient of 0 at 0."""
 
     def __call__(self, x: ArrayLike) -> jax.Array:
-        return jax.nn.relu(x)
+        return jax.nn.relu(to_array(x))
 
 
 class LeakyReLU(Module):
@@ -69,7 +69,7 @@ class Tanh(Module):
     """The hyperbolic tangent."""
 
     def __call__(self, x: ArrayLike) -> jax.Array:
-        return jnp.tanh(x)
+        return jnp.tanh(floating(x))
 
 
 class Softmax(Module):

@@ -1,7 +1,7 @@
 """Making harmless what lies at the positions that a mask hides.
 
 A dense layer multiplies their inputs with their gradients, which are zero, and 0 times NaN is NaN.
-So a value there that is NaN, or large enough to overflow, is read as zero. Others stay as they are.
+So a value there that is NaN, infinite or beyond 2**32 is read as zero. Others stay as they are.
 A mask of the wrong shape is passed over here, and left for attention to refuse.
 """
 
@@ -10,6 +10,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
+
+from fnn.checks.values import nan_where
 
 Mask = ArrayLike | None
 
@@ -31,7 +33,7 @@ def in_sequence(x: Any, mask: Mask, key_mask: Mask) -> tuple[Any, jax.Array | No
         return _zeroed(x, unseen), None
     tame = _zeroed(x, unseen)
     spoilt = (tame != x).any(-1) & ~_hidden(allowed.any((-3, -1)), x)
-    return tame, jnp.where(spoilt, jnp.nan, 0).astype(x.dtype)[..., None]
+    return tame, nan_where(spoilt, x.dtype)[..., None]
 
 
 def in_context(x: Any, context: Any, mask: Mask, key_mask: Mask) -> tuple[Any, Any]:
@@ -67,5 +69,5 @@ def _hidden(real: Mask, x: jax.Array) -> jax.Array:
 
 
 def _zeroed(x: jax.Array, hidden: jax.Array) -> jax.Array:
-    limit = min(float(jnp.finfo(x.dtype).max) / 16, 2.0**32)  # type: ignore[no-untyped-call]
+    limit = min(float(jnp.finfo(x.dtype).max), 2.0**32)  # type: ignore[no-untyped-call]
     return jnp.where(hidden[..., None] & ~(abs(x) <= limit), 0, x)

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike, DTypeLike
 from fnn.checks.arguments import check_int
 from fnn.checks.values import in_range, nan_unless
 from fnn.core.declarations import Initializer
-from fnn.core.dtypes import floating, to_array
+from fnn.core.dtypes import floating, is_half, to_array
 from fnn.core.errors import ShapeError
 from fnn.core.module import Module, as_layer
 from fnn.core.paths import Tree, describe
@@ -117,6 +117,8 @@ def _run(
         and cell._update in (LSTMCell._update, GRUCell._update)
         and {type(cell.input), type(cell.hidden)} <= {Linear, LoRALinear}
         and not cell.hidden._fnn_settings.precision
+        # An adapted weight in half precision rounds a small adapter away.
+        and not (type(cell.hidden) is LoRALinear and is_half(cell.hidden.weight.dtype))
     ):
         return cell._scan(x, state, real, reverse)
     return step_by_step(cell, x, state, real, reverse)

@@ -1,5 +1,8 @@
 """Running any recurrent cell over time, one call for each step."""
 
+import dataclasses
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 
@@ -20,11 +23,16 @@ def step_by_step(
 
     def step(carry: tuple[Context, Tree], now: Tree) -> tuple[tuple[Context, Tree], jax.Array]:
         (ctx, before), (x, real) = carry, now
-        (y, after), ctx = cell.run(params, ctx, x, before)
+        (y, after), moved = cell.run(params, ctx, x, before)
+        buffers = jax.tree.map(partial(jnp.where, real.any()), moved.buffers, ctx.buffers)
+        ctx = dataclasses.replace(moved, buffers=buffers)
         before = jax.tree.map(jnp.zeros_like, after) if before is None else before
         return (ctx, jax.tree.map(lambda new, old: _where(real, new, old), after, before)), y
 
     x = _reversed(x, real) if reverse else x
+    # A cell may not be able to take zeros, so a sequence that has ended repeats its last input.
+    last_real = jnp.maximum(real.sum(0, keepdims=True) - 1, 0)
+    x = jnp.where(real, x, jax.lax.stop_gradient(jnp.take_along_axis(x, last_real, 0)))
     # The cell makes its own first state from None, so the first step is outside the scan.
     carry, first = step((ctx, state), (x[0], real[0]))
     (ctx, last), rest = jax.lax.scan(step, carry, (x[1:], real[1:]))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from fnn.checks.values import require
+from fnn.checks.values import nan_where, require
 from fnn.core.dtypes import to_array
 from fnn.core.errors import ShapeError
 from fnn.core.paths import describe
@@ -64,7 +64,7 @@ def set_aside(
     bad_keys = jnp.repeat(bad_keys, q.shape[-2] // k.shape[-2], -2)
     spoilt = _sees(bad_keys, allowed, causal)
     spoilt |= bad_queries & _sees(jnp.ones_like(bad_keys), allowed, causal)
-    term = jnp.where(spoilt, jnp.nan, 0).astype(q.dtype).swapaxes(-1, -2)[..., None]
+    term = nan_where(spoilt, q.dtype).swapaxes(-1, -2)[..., None]
     q, k, v = (jnp.where(jnp.isfinite(x), x, 0) for x in (q, k, v))
     return q, k, v, term
 

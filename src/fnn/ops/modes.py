@@ -8,9 +8,8 @@ from typing import Any
 import jax
 
 from fnn.ops import native
+from fnn.stock import only_stock_primitives
 
-# JAX adds these to the key of each of its caches, so that no trace is reused across a change.
-_plain = jax.make_user_context(False)
 _kernels = jax.make_user_context(None)
 
 
@@ -18,8 +17,9 @@ _kernels = jax.make_user_context(None)
 def plain() -> Iterator[None]:
     """Trace fnn's layers and operations to stock JAX primitives only.
 
-    It is for libraries that interpret jaxprs, and have no rule for fnn's own primitive. The results
-    differ by rounding alone. It holds for the current thread, and a jitted function is traced once
+    It is for whatever interprets jaxprs and has no rule for fnn's own primitives, such as `jet` and
+    `checkify`'s float checks. Results differ by rounding, and in that a NaN loss of weight zero
+    makes the gradient NaN. It holds for the current thread, and a jitted function is traced once
     inside it and once outside.
 
     >>> x, w = jnp.ones((1, 5, 2)), jnp.ones((3, 2, 4))
@@ -28,14 +28,14 @@ def plain() -> Iterator[None]:
     >>> "conv_general_dilated" in text
     True
     """
-    with _plain(True):
+    with only_stock_primitives(True):
         yield
 
 
 def is_tuned() -> bool:
     """Whether to trace forms that are tuned for the CPU."""
     device = jax.config.jax_default_device or jax.default_backend()
-    return not _plain.value and getattr(device, "platform", device) == "cpu"
+    return not only_stock_primitives.value and getattr(device, "platform", device) == "cpu"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,13 +47,20 @@ class Mode:
 
     kernels: str
     precision: Any
+    x64: bool
 
     @classmethod
     def current(cls) -> "Mode":
         kernels = native.choice().name if _kernels.value is None else _kernels.value
-        return cls(kernels or "", jax.config.jax_default_matmul_precision)
+        return cls(
+            kernels or "", jax.config.jax_default_matmul_precision, jax.config.jax_enable_x64
+        )
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
-        with _kernels(self.kernels), jax.default_matmul_precision(self.precision):
+        with (
+            _kernels(self.kernels),
+            jax.default_matmul_precision(self.precision),
+            jax.enable_x64(self.x64),
+        ):
             yield

@@ -161,8 +161,13 @@ def _slice(x: Any) -> Any:
 
 
 def _evaluate(*inputs: jax.Array, operation: Operation, mode: Mode) -> Any:
-    with jax.disable_jit(False):
+    with jax.disable_jit(False), mode.entered():
         return _compiled(operation, mode, *inputs)
+
+
+def _results(*inputs: Any, operation: Operation, mode: Mode) -> Types:
+    with mode.entered():
+        return operation.results(*inputs)
 
 
 def _lower(ctx: Any, *operands: Any, operation: Operation, mode: Mode, cpu: bool) -> Any:
@@ -231,7 +236,7 @@ def _primitive() -> Any:
     primitive = Primitive("fnn_operation")
     primitive.multiple_results = True
     primitive.def_impl(_evaluate)
-    primitive.def_abstract_eval(lambda *inputs, operation, mode: operation.results(*inputs))
+    primitive.def_abstract_eval(_results)
     mlir.register_lowering(primitive, functools.partial(_lower, cpu=False))
     mlir.register_lowering(primitive, functools.partial(_lower, cpu=True), platform="cpu")
     ad.primitive_jvps[primitive] = _jvp

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Sequence
 
 import jax
@@ -10,7 +11,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from fnn.core.dtypes import floating, to_array, widened
+from fnn.core.dtypes import floating, is_half, to_array, widened
 from fnn.core.errors import ArgumentError
 from fnn.ops.maxima import Maxima
 from fnn.ops.modes import is_tuned
@@ -35,7 +36,10 @@ def max_pool(
     """
     x = to_array(x)
     windows = _windows(x.shape, window, stride, padding, ceil_mode)
-    return windows.batched(lambda x: Maxima(windows).run(x)[0], x)
+    # Where windows overlap, a pixel's gradient is a sum, which half precision cannot hold.
+    summed = is_half(x.dtype) and any(map(operator.lt, windows.stride, windows.window))
+    maxima = windows.batched(lambda x: Maxima(windows).run(x)[0], widened(x) if summed else x)
+    return maxima.astype(x.dtype) if summed else maxima
 
 
 def avg_pool(

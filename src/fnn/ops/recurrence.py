@@ -10,7 +10,6 @@ from jax import lax
 from fnn.core.dtypes import widened
 from fnn.ops.backward import WithBackward
 from fnn.ops.operation import Arrays, Gaps, Kernel, Types
-from fnn.ops.products import add_shared
 
 
 class Step(NamedTuple):
@@ -61,18 +60,20 @@ class _Recurrence(WithBackward):
 
     def plain(self, *inputs: jax.Array) -> Arrays:
         real, weight, start, given, bias = inputs
-        weight, bias = widened(weight), widened(bias)  # in which the scan sums their gradients
+        # Half precision is for the products. It can hold neither a long memory nor its gradient.
+        weight, bias, start = map(widened, (weight, bias, start))
         take = lstm_step if len(start) == 2 else gru_step
 
         def step(before: Any, now: Arrays) -> tuple[Any, Any]:
-            held = add_shared(before[0] @ weight.astype(given.dtype), bias)
-            state, gates, memory = take(now[0], held, before)
+            factors = (x.astype(given.dtype) for x in (before[0], weight))
+            held = jnp.matmul(*factors, preferred_element_type=bias.dtype) + bias
+            state, gates, memory = take(widened(now[0]), held, before)
             after = [jnp.where(now[1], new, old) for new, old in zip(state, before, strict=True)]
             memory = jnp.where(now[1], memory, before[-1])
             return after, (after[0], jnp.concatenate(gates, -1), memory)
 
         last, trail = lax.scan(step, [*start], (given, real[..., None]), reverse=self.reverse)
-        return trail[0], jnp.stack(last), *trail[1:]
+        return [x.astype(given.dtype) for x in (trail[0], jnp.stack(last), *trail[1:])]
 
     def native(self, kernel: Kernel, results: Types, *inputs: jax.Array) -> Arrays:
         return kernel("recurrence", results, inputs, [self.reverse], overwritten={3: 2})

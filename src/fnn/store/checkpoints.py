@@ -163,6 +163,12 @@ def _retention(checkpoints: Checkpoints) -> dict[str, Any]:
         checkpoints._recorded = next(filter(None, map(_info, reversed(paths))), {}).get("keep")
     max_to_keep, keep_best, mode = checkpoints._recorded or (5, None, "min")
     same = required_metric(checkpoints) in (None, keep_best)
+    if not same and mode == "max" and "mode" not in vars(checkpoints):
+        warnings.warn(
+            f"{checkpoints.directory} kept the highest {keep_best!r}, and will now keep the lowest "
+            f"{required_metric(checkpoints)!r}. Pass mode= to say which is meant.",
+            stacklevel=1,
+        )
     return {"max_to_keep": max_to_keep, "keep_best": keep_best, "mode": mode if same else "min"}
 
 

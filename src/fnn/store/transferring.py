@@ -2,7 +2,9 @@
 
 import dataclasses
 import os
+import warnings
 
+import jax
 import jax.numpy as jnp
 
 from fnn.core.errors import TreeError, nearest
@@ -60,7 +62,7 @@ def transfer(
         elif path not in origins:
             skipped[path] = "not in the source"
         elif _fits(array := found[origins[path]], leaf):
-            loaded[path] = array if array.dtype == leaf.dtype else jnp.asarray(array, leaf.dtype)
+            loaded[path] = array if array.dtype == leaf.dtype else _cast(path, array, leaf.dtype)
         else:
             skipped[path] = f"it is {describe(leaf)}, and the source has {describe(array)}"
     if not loaded:
@@ -71,6 +73,13 @@ def transfer(
         )
     unused = [origin for path, origin in origins.items() if path not in wanted]
     return refill(like, loaded), TransferReport([*loaded], skipped, unused)
+
+
+def _cast(path: str, array: Tree, dtype: Tree) -> Tree:
+    cast = jnp.asarray(array, dtype)
+    if not isinstance(cast, jax.core.Tracer) and (jnp.isinf(cast) & jnp.isfinite(array)).any():
+        warnings.warn(f"{path} has values beyond {dtype}, which became infinite", stacklevel=3)
+    return cast
 
 
 def _fits(array: Tree, leaf: Tree) -> bool:

@@ -100,7 +100,9 @@ def _encode_array(value: Any) -> Any:
     array = np.asarray(value)
     if array.dtype.hasobject or array.dtype.names or isinstance(value, np.ma.MaskedArray):
         raise TypeError(f"it holds an array that is not plain, of {array.dtype}")
-    dtype = array.dtype.name if array.dtype.kind == "V" else array.dtype.str  # "V" is bfloat16's
+    dtype = array.dtype.str if array.dtype.type.__module__ == "numpy" else array.dtype.name
+    if np.dtype(dtype) != array.dtype:
+        raise TypeError(f"it holds an array of {array.dtype}")
     kind = "scalar" if isinstance(value, np.generic) else "array"
     fields = [dtype, [*array.shape], _encode(array.tobytes())]
     return {"jax" if isinstance(value, jax.Array) else kind: fields}
@@ -139,7 +141,7 @@ def _decode(node: Any, examples: dict[str, Any]) -> Any:
         case "class":
             return _rebuild(fields[0], fields[1], examples)
     array = np.frombuffer(fields[2], fields[0]).reshape(fields[1]).copy()
-    if kind == "jax":
+    if kind == "jax" and jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype:
         return jnp.asarray(array)
     return array[()] if kind == "scalar" else array
 

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from fnn.core.context import Buffers, Context, Params
+from fnn.core.dtypes import check_integers
 from fnn.core.errors import ArgumentError
 from fnn.core.module import Module, call
 from fnn.core.paths import Tree
@@ -52,7 +53,7 @@ def evaluate(
         raise ArgumentError(
             f"expected a TrainState or (params, buffers); got {type(state).__name__}"
         )
-    params, buffers = state
+    params, buffers = jax.tree.map(functools.partial(check_integers, "the state"), state)
     with reporting_losses():
         if placement := check_placement(placement):
             params, buffers = placement.put(params), put_whole(placement, buffers)

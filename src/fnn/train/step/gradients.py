@@ -13,6 +13,7 @@ from fnn.core.dtypes import is_half
 from fnn.core.module import Module, call
 from fnn.core.paths import Selector, Tree, choose, flatten, refill
 from fnn.core.rewriting import modules
+from fnn.optim.search import survives_nan
 from fnn.parallel.placement import Placement, check_placement, split_batch
 from fnn.train.step import backward, loss_scaling
 from fnn.train.step.microbatches import accumulate
@@ -118,6 +119,8 @@ class Gradient:
         if loss_scaling.is_scaled(state.opt_state):
             keep = functools.partial(jnp.where, loss_scaling.is_skipped(state.opt_state, grads))
             buffers = refill(buffers, jax.tree.map(keep, flatten(state.buffers), flatten(buffers)))
+        if survives_nan(state.opt_state):
+            buffers = _unless_spoilt(buffers, state.buffers, [totals["loss"].sum, *grads.values()])
         gated = dict.fromkeys(flatten(state.params)) | self._gated(grads)
         return refill(state.params, gated), buffers, totals
 
@@ -150,3 +153,13 @@ class Gradient:
             groups.setdefault(layer, {})[path] = grad
         held = map(jax.lax.optimization_barrier, groups.values())
         return {path: grad for group in held for path, grad in group.items()}
+
+
+def _unless_spoilt(new: Buffers, old: Buffers, results: list[jax.Array]) -> Buffers:
+    """A batch that the optimizer passes over must not reach running statistics either."""
+    sound = jnp.array([jnp.isfinite(result).all() for result in results]).all()
+    for after, before in zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True):
+        if jnp.issubdtype(after.dtype, jnp.inexact):
+            sound &= (jnp.isfinite(after) | ~jnp.isfinite(before)).all()
+    kept: Buffers = jax.tree.map(lambda after, before: jnp.where(sound, after, before), new, old)
+    return kept

@@ -44,13 +44,19 @@ def is_skipped(scaled: Scaled, grads: Tree) -> jax.Array:
 
 
 def guard(
-    before: tuple[Tree, Scaled], after: tuple[Tree, Tree], grads: Tree
+    before: tuple[Tree, Scaled], after: tuple[Tree, Tree], grads: Tree, loss: jax.Array | float
 ) -> tuple[Tree, Scaled]:
-    """The parameters and slots `after` an update or, on overflow, the old at half the scale."""
+    """The parameters and slots `after` an update or, on overflow, the old at half the scale.
+
+    If the `loss` itself is not finite, the scale is not the cause, and stays.
+    """
     params, (inner, scale, streak) = before
     skip = is_skipped(before[1], grads)
     params, inner = jax.tree.map(lambda old, new: jnp.where(skip, old, new), (params, inner), after)
     grow = streak + 1 >= _GROWTH_PERIOD
-    scale = jnp.where(skip, scale / 2, jnp.where(grow, jnp.minimum(scale * 2, _LARGEST), scale))
-    streak = jnp.where(skip | grow, 0, streak + 1)
+    overflowed, grow = skip & jnp.isfinite(loss), grow & ~skip
+    scale = jnp.where(
+        overflowed, scale / 2, jnp.where(grow, jnp.minimum(scale * 2, _LARGEST), scale)
+    )
+    streak = jnp.where(overflowed | grow, 0, streak + ~skip)
     return params, Scaled(inner, scale, streak)

@@ -12,20 +12,18 @@ import jax.numpy as jnp
 import optax
 
 from fnn.core.context import Buffers, Params
-from fnn.core.declarations import Buffer, Declaration, Param
+from fnn.core.declarations import Buffer, Param, is_random
 from fnn.core.dtypes import to_array
 from fnn.core.errors import ArgumentError
 from fnn.core.keys import check_key, fold
 from fnn.core.module import Module, declared
 from fnn.core.paths import Tree, check_leaves, flatten, join, refill
 from fnn.core.rewriting import modules
-from fnn.init import Constant
 from fnn.optim.arguments import extended
 from fnn.optim.search import holds
 from fnn.optim.stacks import warn_of_stacks
 from fnn.parallel.placement import Placement, check_placement, group_of, put_whole
 from fnn.train.step import loss_scaling, programs
-from fnn.train.step.traces import depends
 
 
 @jax.tree_util.register_dataclass
@@ -107,7 +105,7 @@ def _warn_of_fresh_buffers(model: Module) -> None:
     for path, buffer in declared(model, Buffer).items():
         if path.startswith(tuple(held)):
             reason = "is in a layer held in evaluation mode, so it stays at its initial value"
-        elif _is_random(buffer):
+        elif is_random(buffer):
             reason = "is drawn anew from this key"
         else:
             continue
@@ -117,13 +115,6 @@ def _warn_of_fresh_buffers(model: Module) -> None:
             stacklevel=3,
         )
         return
-
-
-def _is_random(buffer: Declaration) -> bool:
-    """Whether its values depend on the key."""
-    if isinstance(buffer.init, Constant):
-        return False
-    return depends(lambda key: buffer.init(key, buffer.shape, buffer.dtype), jax.random.key(0))
 
 
 def initial_slots(model: Module, optimizer: optax.GradientTransformation, params: Params) -> Tree:

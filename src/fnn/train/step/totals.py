@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from fnn.core.dtypes import widened
 from fnn.core.errors import ArgumentError, ShapeError
 from fnn.core.paths import Tree
-from fnn.core.weighted import Weighted
+from fnn.core.weighted import NEGLIGIBLE, Weighted
 
 Entries: TypeAlias = Mapping[str, ArrayLike | Weighted]
 
@@ -75,4 +75,4 @@ def _total(name: str, entry: ArrayLike | Weighted, sizes: list[Any]) -> Total:
         )
     weights = jax.lax.broadcast_in_dim(weights, values.shape, tuple(range(weights.ndim)))
     total = (jnp.where(weights == 0, 0, values) * weights).sum()
-    return Total(total if entry.unweighted is None else total + entry.unweighted, weights.sum())
+    return Total(total, jnp.where(weights == NEGLIGIBLE, 0, weights).sum())

@@ -1,12 +1,11 @@
-"""Reading traces: whether two are the same computation, and what a result depends on."""
+"""Whether two traces are the same computation."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import xxhash
-from jax.interpreters import partial_eval
 
 from fnn.core.keys import unwrap_key
 
@@ -30,16 +29,6 @@ def identify(jaxpr: Any) -> Identity:
     """Equal for two closed jaxprs only if their equations, options and constants all are."""
     reader = _Reader()
     return Identity(reader.jaxpr(jaxpr), tuple(reader.opaque))
-
-
-def depends(fn: Callable[[Any], Any], argument: Any) -> bool:
-    """Whether the result of `fn` can depend on the values in `argument`."""
-    try:
-        traced = jax.make_jaxpr(fn)(argument)
-    except jax.errors.JAXTypeError:  # it looks at them
-        return True
-    used = partial_eval.dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals))[1]
-    return any(used[len(used) - len(traced.in_avals) :])
 
 
 class _Reader:

@@ -10,21 +10,21 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from fnn.core.context import Buffers, Params
+from fnn.core.context import Params
+from fnn.core.dependence import depends
 from fnn.core.dtypes import is_half
 from fnn.core.errors import ArgumentError
 from fnn.core.module import Module
 from fnn.core.paths import Selector, Tree, flatten, refill
 from fnn.optim.arguments import extended
 from fnn.optim.averaging import is_ema
-from fnn.optim.search import find, holds, survives_nan
+from fnn.optim.search import find, holds
 from fnn.parallel.placement import Placement, hold
 from fnn.train.step import loss_scaling
 from fnn.train.step.gradients import Gate, Gradient, Metrics, Reduction
 from fnn.train.step.objectives import Objective
 from fnn.train.step.state import TrainState
 from fnn.train.step.totals import Totals
-from fnn.train.step.traces import depends
 
 _NEED_A_STEP_OF_THEIR_OWN = {
     optax.LookaheadState: "lookahead keeps two sets of parameters",
@@ -75,7 +75,9 @@ def apply_gradients(
         bare = state.replace(opt_state=state.opt_state.inner)
         after = apply_gradients(optimizer, bare, grads, **extra)
         before = state.params, state.opt_state
-        kept, scaled = loss_scaling.guard(before, (after.params, after.opt_state), grads)
+        kept, scaled = loss_scaling.guard(
+            before, (after.params, after.opt_state), grads, extra.get("value", 0.0)
+        )
         return after.replace(params=kept, opt_state=scaled)
     given, params = flatten(grads), flatten(state.params)
     untrained = {path: leaf for path, leaf in params.items() if path not in given}
@@ -120,8 +122,6 @@ def take_step(
         extra["grad_fn"] = grad_fn
     if holds(state.opt_state, optax.contrib.SophiaState, optax.contrib.HutchinsonState):
         extra["obj_fn"] = value_fn
-    if survives_nan(state.opt_state):
-        buffers = _unless_spoilt(buffers, state.buffers, loss)
     after = apply_gradients(optimizer, state.replace(buffers=buffers), grads, **extra)
     return hold(gradient.placement, after), totals
 
@@ -171,13 +171,3 @@ def _keeping_type(new: Any, old: Any) -> jax.Array:
     new, old = jnp.asarray(new), jnp.asarray(old)
     alike = any(jnp.issubdtype(new.dtype, k) and jnp.issubdtype(old.dtype, k) for k in kinds)
     return jnp.asarray(new, old.dtype if alike else new.dtype)
-
-
-def _unless_spoilt(new: Buffers, old: Buffers, loss: jax.Array) -> Buffers:
-    """A batch that the optimizer passes over must not reach running statistics either."""
-    sound = jnp.isfinite(loss)
-    for after, before in zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True):
-        if jnp.issubdtype(after.dtype, jnp.inexact):
-            sound &= (jnp.isfinite(after) | ~jnp.isfinite(before)).all()
-    kept: Buffers = jax.tree.map(lambda after, before: jnp.where(sound, after, before), new, old)
-    return kept
