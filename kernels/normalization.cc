@@ -25,6 +25,13 @@ std::vector<double> sum_columns(const Threads& threads, Table table, const Add& 
   return sums[0];
 }
 
+// While a vector of columns of `rows` is summed, as large a piece of the next rows is on its way.
+FNN_INLINE void prefetch_share(const float* x, Table table, Range rows, Index column) {
+  const Index first = rows.last * table.columns + column * rows.size();
+  const Index count = std::min(kLanes * rows.size(), table.rows * table.columns - first);
+  if (count > 0) prefetch(x + first, count);
+}
+
 void add_widened(const float* terms, Index count, double* sums) {
   for (Index i = 0; i < count; ++i) sums[i] += terms[i];
 }
@@ -62,6 +69,7 @@ void column_moments(const Threads& threads, Table table, const float* x, float* 
     float *means = block.data(), *gaps = means + columns, *squares = gaps + columns;
     each_vector(columns, [&](Index c, auto lanes) {
       const auto at = [&](Index i) { return lanes.load(x + (rows.first + i) * columns + c); };
+      prefetch_share(x, table, rows, c);
       const Vec mean = sum_terms(rows.size(), at) / count;
       lanes.store(means + c, mean);
       lanes.store(gaps + c, sum_terms(rows.size(), [&](Index i) { return at(i) - mean; }));
@@ -90,6 +98,8 @@ void column_sums(const Threads& threads, Table table, const float* x, const floa
   const auto add = [&](Range rows, double* total) {
     const Scratch block(2 * columns);
     each_vector(columns, [&](Index c, auto lanes) {
+      prefetch_share(x, table, rows, c);
+      prefetch_share(dy, table, rows, c);
       const Vec centre = lanes.load(mean + c);
       Vec plain{}, weighted{};
       for (Index at = rows.first * columns + c; at < rows.last * columns; at += columns) {

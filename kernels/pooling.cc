@@ -10,9 +10,13 @@ FNN_INLINE Ints is_nan(Vec x) { return x != x; }  // NOLINT(misc-redundant-expre
 struct Maximum {
   static constexpr float kStart = -std::numeric_limits<float>::infinity();
 
-  static FNN_INLINE Vec join(Vec top, Vec next) { return ((next > top) | is_nan(next)) ? next : top; }
+  static FNN_INLINE Vec join(Vec top, Vec next) {
+    return ((next > top) | is_nan(next)) ? next : top;
+  }
   template <class Lanes>
-  static FNN_INLINE Vec term(Vec x, Index /*cell*/, Index /*channel*/, Lanes /*lanes*/) { return x; }
+  static FNN_INLINE Vec term(Vec x, Index /*cell*/, Index /*channel*/, Lanes /*lanes*/) {
+    return x;
+  }
 };
 
 Threads sharing(const Threads& threads, const Windows& windows, Index channels) {

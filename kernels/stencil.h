@@ -77,6 +77,11 @@ class Stencil {
     const Index all = windows_.batch * stretches(), tasks = std::min(all, 16 * threads.count());
     threads.each(tasks, [&](Index task) {
       each(Range{0, all}.part(task, tasks), [&](const Stretch& stretch) {
+        if (!stretch.taps->empty()) {  // the line that no earlier stretch has read
+          const Tap newest = backwards_ ? stretch.taps->front() : stretch.taps->back();
+          prefetch(from + newest.source * channels,
+                   (stretch.count - 1) * stretch.source_step * channels);
+        }
         fold_pixels<8>(stretch, 0, channels, from, to, fold);
       });
     });
@@ -112,7 +117,8 @@ class Stencil {
   template <int Count, class Fold>
   static void fold_pixels(const Stretch& stretch, Index first, Index channels, const float* from,
                           float* to, const Fold fold) {
-    const Index from_step = stretch.source_step * channels, to_step = stretch.target_step * channels;
+    const Index from_step = stretch.source_step * channels,
+                to_step = stretch.target_step * channels;
     const Tap* taps = stretch.taps->data();
     const auto count = static_cast<Index>(stretch.taps->size());
     for (; first + Count <= stretch.count; first += Count) {

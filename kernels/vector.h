@@ -106,6 +106,11 @@ FNN_INLINE void add_to(Lanes lanes, float* to, Vec vector) {
   lanes.store(to, lanes.load(to) + vector);
 }
 
+// Asks for floats in their order in memory, which is far faster than meeting them column by column.
+FNN_INLINE void prefetch(const float* values, Index count) {
+  for (Index i = 0; i < count; i += 16) __builtin_prefetch(values + i, 0, 2);
+}
+
 // Also writes zeros up to the end of the last vector.
 FNN_INLINE void copy_padded(const float* from, Index count, float* to) {
   each_vector(count, [&](Index i, auto lanes) { Whole::store(to + i, lanes.load(from + i)); });

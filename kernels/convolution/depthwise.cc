@@ -41,6 +41,9 @@ void weight_gradient(const Threads& threads, const Convolution& conv, const floa
     std::fill_n(total.data(), conv.weights(), 0.0F);
     stencil.each(Range{0, all}.part(part, parts), [&](const Stretch& stretch) {
       const Index step = stretch.source_step * channels, count = stretch.count;
+      if (stretch.taps->empty()) return;
+      prefetch(dy + stretch.target * channels, count * channels);
+      prefetch(x + stretch.taps->back().source * channels, (count - 1) * step + channels);
       each_vector(channels, [&](Index c, auto lanes) {
         const float* given = dy + stretch.target * channels + c;
         for (const Tap tap : *stretch.taps) {

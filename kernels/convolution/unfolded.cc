@@ -42,16 +42,14 @@ class Unfolding {
   void gather(const float* x, Range rows, float* unfolded) const {
     if (padded_) std::fill_n(unfolded, rows.size() * row_, 0.0F);
     each_run(rows, {0, windows_.batch * windows_.pixels()},
-             [=](Index at, Index source, Index length) {
-               copy_padded(x + source, length, unfolded + at);
+             [=](Index at, Index source, auto lanes) {
+               Whole::store(unfolded + at, lanes.load(x + source));
              });
   }
 
   void scatter(const float* unfolded, Range rows, Range pixels, float* dx) const {
-    each_run(rows, pixels, [=](Index at, Index target, Index length) {
-      each_vector(length, [&](Index i, auto lanes) {
-        add_to(lanes, dx + target + i, Whole::load(unfolded + at + i));
-      });
+    each_run(rows, pixels, [=](Index at, Index target, auto lanes) {
+      add_to(lanes, dx + target, Whole::load(unfolded + at));
     });
   }
 
@@ -61,7 +59,7 @@ class Unfolding {
     Index column, length, depth, height, offset;
   };
 
-  // Calls `visit(place in the rows, place in the input, length)` for what lies within `pixels`.
+  // Calls `visit(place in the rows, place in the input, lanes)` for each vector within `pixels`.
   template <class Visit>
   FNN_INLINE void each_run(Range rows, Range pixels, const Visit& visit) const {
     const auto [depth, height, width] = windows_.axes;
@@ -80,13 +78,17 @@ class Unfolding {
         const Index high = std::min(origin + width.size, pixels.last) * channels_;
         Index place = (origin + width.start(left)) * channels_ + run.offset;
         Index at = (first - rows.first) * row + run.column;
-        for (Index i = 0; i < count; ++i, place += step, at += row) {
-          if (place >= low && place + run.length <= high) {
-            visit(at, place, run.length);
-            continue;
-          }
+        for (Index i = 0; i < count;) {
           const Index begin = std::max(place, low), end = std::min(place + run.length, high);
-          if (begin < end) visit(at + begin - place, begin, end - begin);
+          // Short runs are taken together, as far as they are whole.
+          const bool together = run.length < 2 * kLanes && end - begin == run.length;
+          const Index alike = together ? std::min(count - i, (high - end) / step + 1) : 1;
+          each_vector(std::max<Index>(end - begin, 0), [&](Index c, auto lanes) {
+            for (Index j = 0; j < alike; ++j) {
+              visit(at + begin - place + j * row + c, begin + j * step + c, lanes);
+            }
+          });
+          i += alike, place += alike * step, at += alike * row;
         }
       }
       first += count;

@@ -116,6 +116,16 @@ def test_kernels_match_the_definition_at_edge_sizes(form, seed):
 
 
 @EACH_KERNEL
+@draws(8)
+def test_few_outputs_match_the_definition(form, seed):
+    x, w, options = small_problem(np.random.default_rng(seed), groups=1, inputs=13)
+    options["stride"] = [1] * (x.ndim - 2)
+    options["padding"] = np.minimum(options["padding"], np.c_[[*w.shape[:-2]]] - 1).tolist()
+    with using(form):
+        check(functools.partial(fnn.ops.conv, **options), x, w, options)
+
+
+@EACH_KERNEL
 @draws(40)
 def test_winograd_matches_the_definition_at_edge_sizes(form, seed):
     rng = np.random.default_rng(seed)

@@ -9,7 +9,9 @@ from jax import lax
 
 from fnn.core.dtypes import widened
 from fnn.ops.backward import WithBackward
+from fnn.ops.convolution.contractions import WeightGradient
 from fnn.ops.operation import Arrays, Gaps, Kernel, Types
+from fnn.ops.windows import Windows
 
 
 class Step(NamedTuple):
@@ -84,6 +86,8 @@ class _Recurrence(WithBackward):
         results = given, jnp.float32(0) if is_lstm else given, start
         arrays = real, weight, start, hs, gates, memory, *cotangents
         d_given, d_held, d_start = kernel("recurrence_gradient", results, arrays, [self.reverse])
-        d_held = lax.collapse(d_given if is_lstm else d_held, 0, 2)
+        d_held = d_given if is_lstm else d_held
         before = jnp.concatenate([hs[1:], start[:1]] if self.reverse else [start[:1], hs[:-1]])
-        return None, lax.collapse(before, 0, 2).T @ d_held, d_start, d_given, d_held.sum(0)
+        product = WeightGradient(Windows.over(before.shape, (1,), 1, 0), 1, "direct")
+        (d_weight,) = product.native(kernel, [weight[None]], before, d_held)
+        return None, d_weight[0], d_start, d_given, d_held.sum((0, 1))

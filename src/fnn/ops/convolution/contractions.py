@@ -6,6 +6,7 @@ import operator
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 
 from fnn.core.dtypes import widened
 from fnn.ops.convolution import direct
@@ -32,6 +33,27 @@ class Contraction(Operation):
         return [self._apply(form, *map(widened, inputs)).astype(inputs[0].dtype)]
 
     def native(self, kernel: Kernel, results: Types, *inputs: jax.Array) -> Arrays:
+        if self._has_few_outputs(*inputs):
+            windows = dataclasses.replace(
+                self.windows, size=self.windows.output, padding=self.windows.reversed
+            )
+            return [self._mirrored(kernel, results[0], windows, *inputs)]
+        return self._call(kernel, results, *inputs)
+
+    def _has_few_outputs(self, *inputs: jax.Array) -> bool:
+        """Vectors run along the outputs, so the convolution that goes the other way is faster."""
+        (_, ins, outs), windows = self._sizes(*inputs), self.windows
+        dense = self.groups == 1 and max(windows.stride) == 1 and self.algorithm != "winograd"
+        return dense and outs <= 4 <= ins // outs and min(map(min, windows.reversed)) >= 0
+
+    def _mirrored(
+        self, kernel: Kernel, result: Any, windows: Windows, a: jax.Array, b: jax.Array
+    ) -> jax.Array:
+        """The same result from the convolution over `windows`, which takes `dy` to `dx`."""
+        other = Convolution if isinstance(self, InputGradient) else InputGradient
+        return other(windows, 1, "direct")._call(kernel, [result], a, _mirror(b))[0]
+
+    def _call(self, kernel: Kernel, results: Types, *inputs: jax.Array) -> Arrays:
         settings = *self.windows.settings, self.groups, ALGORITHMS.index(self.algorithm)
         return kernel(self.kernel_name, results, inputs, settings)
 
@@ -101,8 +123,18 @@ class WeightGradient(Contraction):
     def _sizes(self, a: jax.Array, b: jax.Array) -> tuple[Any, int, int]:
         return a.shape[0], a.shape[-1] // self.groups, b.shape[-1] // self.groups
 
+    def _mirrored(
+        self, kernel: Kernel, result: Any, windows: Windows, a: jax.Array, b: jax.Array
+    ) -> jax.Array:
+        shape = jax.ShapeDtypeStruct((*windows.window, b.shape[-1], a.shape[-1]), result.dtype)
+        return _mirror(WeightGradient(windows, 1, "direct")._call(kernel, [shape], b, a)[0])
+
     def transpose(self, inputs: Gaps, cotangents: Arrays) -> Gaps:
         (x, dy), (w,) = inputs, cotangents
         if x is None:
             return self._other(InputGradient, dy, w), None
         return None, self._other(Convolution, x, w)
+
+
+def _mirror(w: jax.Array) -> jax.Array:
+    return jnp.flip(w, range(w.ndim - 2)).swapaxes(-1, -2)
