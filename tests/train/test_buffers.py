@@ -37,7 +37,7 @@ def test_statistics_that_will_be_learned_do_not_warn():
 def test_random_buffers_follow_the_seed():
     model = codebook()
     zero, one = (fnn.TrainState.create(model, SGD, jax.random.key(s)).buffers for s in (0, 1))
-    assert_identical((zero, one), (model.init_buffers(), model.init_buffers(jax.random.key(1))))
+    assert_identical((zero, one), (model.init_buffers(KEY), model.init_buffers(jax.random.key(1))))
     assert (zero["codes"] != one["codes"]).all()
     with pytest.warns(UserWarning, match="'codes' is drawn anew"):
         fnn.TrainState.create(model, SGD, KEY, params=model.init(KEY))
@@ -63,7 +63,7 @@ def applied(layer, *args, **kwargs):
         lambda: applied(counter(), HUGE),
         lambda: applied(counter(jnp.int8), jnp.array([300])),
         lambda: applied(counter(jnp.uint32), jnp.array([-1])),
-        lambda: counter(jnp.int8, 300).init_buffers(),
+        lambda: counter(jnp.int8, 300).init_buffers(KEY),
         lambda: fnn.predict(counter(), {}, {"count": HUGE}, jnp.array([1])),
         lambda: fnn.TrainState.create(counter(), SGD, KEY, buffers={"count": HUGE}),
         lambda: fnn.losses.cross_entropy(np.ones((1, 2)), HUGE),

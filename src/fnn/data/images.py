@@ -117,7 +117,9 @@ def _to_bytes(pixels: NDArray[Any], tags: dict[int, Any]) -> NDArray[np.uint8]:
     (bits, *_) = tags.get(_BITS_PER_SAMPLE, (16,))
     if bits > 16 and (0 < pixels.max() < 2**8 or pixels.max() >= 2**16):  # else as Pillow widens 16
         raise ValueError(f"its pixels have {bits} bits, of no known range; save it with 8 or 16")
-    scaled = (pixels / (2 ** min(bits, 16) - 1) * 255 + 0.5).clip(0, 255).astype(np.uint8)
+    scaled: NDArray[np.uint8] = (
+        (pixels / (2 ** min(bits, 16) - 1) * 255 + 0.5).clip(0, 255).astype(np.uint8)
+    )
     return 255 - scaled if tags.get(_PHOTOMETRIC) == _WHITE_IS_ZERO else scaled
 
 
