@@ -81,6 +81,9 @@ def race(name: str, options: argparse.Namespace) -> None:
                     dict(options.python).get(library, sys.executable), library, variant, name
                 )
                 named[worker.name] = stack.enter_context(contextlib.closing(worker))
+        if options.also:
+            worker = Worker(options.also, "fnn", "step", name)
+            named["fnn also"] = stack.enter_context(contextlib.closing(worker))
         workers, check = list(named.values()), same_loss(named)
         steps = in_turns(workers, "train", options.rounds, options.seconds)
         latencies = np.median(in_turns(workers, "infer", 3, options.seconds / 4), 0)
@@ -117,6 +120,7 @@ parser.add_argument(
     metavar="LIBRARY=PATH",
     help="run a library in another interpreter",
 )
+parser.add_argument("--also", metavar="PATH", help="a second interpreter for fnn, with another JAX")
 parser.add_argument("--rounds", type=int, default=9)
 parser.add_argument("--seconds", type=float, default=0.3, help="the length of each turn")
 arguments = parser.parse_args()
