@@ -215,6 +215,7 @@ def test_a_command_keeps_its_compilations_for_the_next(tmp_path, monkeypatch):
 
 
 def test_a_resumed_run_keeps_the_checkpoints_that_it_was_told_to(cli):
-    cli("train line --out run --set train.epochs=7 --set train.max_to_keep=50")
-    cli("train line --out run --set train.epochs=8 --resume")
+    train = "train line --out run --set train.checkpoint_every=1"
+    cli(f"{train} --set train.epochs=7 --set train.max_to_keep=50")
+    cli(f"{train} --set train.epochs=8 --resume")
     assert len(fnn.Checkpoints("run/checkpoints").steps()) == 8

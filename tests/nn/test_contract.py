@@ -158,6 +158,7 @@ def with_parameters(layer, shape):
 
 @pytest.mark.parametrize("compute", ["bfloat16", pytest.param("float16", marks=pytest.mark.slow)])
 @EACH
+@pytest.mark.thorough
 def test_half_precision_sums_gradients_over_30000_positions(layer, shape, wrong, compute):
     model, x = with_parameters(layer, shape)
     params = setup(model, shape)[0]
@@ -180,6 +181,7 @@ def test_half_precision_sums_gradients_over_30000_positions(layer, shape, wrong,
 
 
 @EACH
+@pytest.mark.thorough
 def test_float64_goes_through_no_float32(layer, shape, wrong):
     params, x = setup(layer, shape)
     buffers = jax.tree.map(lambda leaf: np.float32(leaf + 0.3), layer.init_buffers())
@@ -212,6 +214,7 @@ MASKED = [
 
 
 @pytest.mark.parametrize(("layer", "hiding"), MASKED)
+@pytest.mark.thorough
 def test_what_a_mask_hides_reaches_no_real_output_and_no_gradient(layer, hiding):
     params, x = setup(layer, S)
 

@@ -30,7 +30,7 @@ def attend(x, w):
 OPERATIONS = {
     "conv": (lambda x, w: fnn.ops.conv(x, w, padding=1), (3, 2, 2)),
     "transposed": (lambda x, w: fnn.ops.conv_transpose(x, w, stride=2, groups=2), (3, 1, 4)),
-    "max_pool": (lambda x, w: fnn.ops.max_pool(x * w, 2, stride=1), (2,)),
+    "max_pool": (lambda x, w: fnn.ops.max_pool(x * w, 2, padding=1), (2,)),
     "batch_norm": (lambda x, w: normalization.batch_norm(x, w, -w, 0.1)[0], (2,)),
     "layer_norm": (lambda x, w: normalization.layer_norm(x, w, -w, 1.0), (2,)),
     "attention": (attend, (2,)),
@@ -59,6 +59,7 @@ def primitives(jaxpr):
     return found
 
 
+@pytest.mark.thorough
 def test_derivatives_of_any_order(problem):
     loss, x, w = problem
     grad = jax.grad(loss, (0, 1))
@@ -76,6 +77,7 @@ def test_derivatives_of_any_order(problem):
     assert_close(jax.jit(everything)(x, w), plainly(everything, x, w))
 
 
+@pytest.mark.thorough
 def test_maps_and_loops(problem, monkeypatch):
     monkeypatch.setattr(operation, "_LEAST_SLICE", 0)
     loss, x, w = problem

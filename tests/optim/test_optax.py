@@ -114,6 +114,7 @@ QUICK = {
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in makers()]
 )
+@pytest.mark.thorough
 def test_each_transformation_works_in_fit_or_points_to_iterate(name):
     optimizer = build(makers()[name])
     job = MODEL, REGRESSION, optimizer, Batches(BATCH, 4)
