@@ -71,7 +71,8 @@ def weights(run):
 
 @pytest.mark.slow
 def test_two_processes_match_one_and_only_the_first_reports(tmp_path):
-    python(*SHORT, "--out", "one", cwd=tmp_path, env=ON_CPU)
+    # Sharded steps run XLA's forms, and another form's rounding can tip a maximum.
+    python(*SHORT, "--out", "one", cwd=tmp_path, env=ON_CPU | {"FNN_KERNELS": "off"})
     first, second = together(*SHORT, "--out", "two", cwd=tmp_path)
     assert "step 10" in first[0]
     assert "step" not in "".join(second)
