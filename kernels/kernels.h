@@ -40,6 +40,8 @@ struct Convolution {
   Index channels() const { return groups * inputs; }
   Index width() const { return groups * outputs; }
   Index rows() const { return windows.batch * windows.positions(); }
+  Index input_size() const { return windows.batch * windows.pixels() * channels(); }
+  Index output_size() const { return rows() * width(); }
   Index weights() const { return windows.cells() * inputs * width(); }
 };
 

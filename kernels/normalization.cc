@@ -25,11 +25,17 @@ std::vector<double> sum_columns(const Threads& threads, Table table, const Add& 
   return sums[0];
 }
 
-// While a vector of columns of `rows` is summed, as large a piece of the next rows is on its way.
-FNN_INLINE void prefetch_share(const float* x, Table table, Range rows, Index column) {
-  const Index first = rows.last * table.columns + column * rows.size();
-  const Index count = std::min(kLanes * rows.size(), table.rows * table.columns - first);
-  if (count > 0) prefetch(x + first, count);
+// Calls `visit(j, place)` for the j-th of some vectors, from `column` on, in each of `rows`.
+template <int Vectors, class Visit>
+FNN_INLINE void down_columns(Table table, Range rows, Index column, const Visit& visit) {
+  for (Index row = rows.first; row < rows.last; ++row) {
+    FNN_UNROLL
+    for (int j = 0; j < Vectors; ++j) visit(j, row * table.columns + column + j * kLanes);
+  }
+}
+
+FNN_INLINE void prefetch_next_rows(const float* place, Table table, Range rows) {
+  __builtin_prefetch(place + rows.size() * table.columns);
 }
 
 void add_widened(const float* terms, Index count, double* sums) {
@@ -67,16 +73,24 @@ void column_moments(const Threads& threads, Table table, const float* x, float* 
     const auto count = static_cast<float>(rows.size());
     const Scratch block(3 * columns);
     float *means = block.data(), *gaps = means + columns, *squares = gaps + columns;
-    each_vector(columns, [&](Index c, auto lanes) {
-      const auto at = [&](Index i) { return lanes.load(x + (rows.first + i) * columns + c); };
-      prefetch_share(x, table, rows, c);
-      const Vec mean = sum_terms(rows.size(), at) / count;
-      lanes.store(means + c, mean);
-      lanes.store(gaps + c, sum_terms(rows.size(), [&](Index i) { return at(i) - mean; }));
-      lanes.store(squares + c, sum_terms(rows.size(), [&](Index i) {
-                    const Vec gap = at(i) - mean;
-                    return gap * gap;
-                  }));
+    each_bundle<4>(columns, [=](Index c, auto vectors, auto lanes) FNN_INLINED {
+      constexpr int kVectors = vectors;
+      Vec mean[kVectors] = {}, gap[kVectors] = {}, square[kVectors] = {};
+      down_columns<kVectors>(table, rows, c,
+                             [&](int j, Index at) { mean[j] += lanes.load(x + at); });
+      FNN_UNROLL
+      for (int j = 0; j < kVectors; ++j) mean[j] /= count;
+      down_columns<kVectors>(table, rows, c, [&](int j, Index at) {
+        if (j % 2 == 0) prefetch_next_rows(x + at, table, rows);
+        const Vec centred = lanes.load(x + at) - mean[j];
+        gap[j] += centred, square[j] += centred * centred;
+      });
+      FNN_UNROLL
+      for (int j = 0; j < kVectors; ++j) {
+        lanes.store(means + c + j * kLanes, mean[j]);
+        lanes.store(gaps + c + j * kLanes, gap[j]);
+        lanes.store(squares + c + j * kLanes, square[j]);
+      }
     });
     for (Index c = 0; c < columns; ++c) {
       const double shift = double{means[c]} - x[c];
@@ -97,18 +111,21 @@ void column_sums(const Threads& threads, Table table, const float* x, const floa
   const Index columns = table.columns;
   const auto add = [&](Range rows, double* total) {
     const Scratch block(2 * columns);
-    each_vector(columns, [&](Index c, auto lanes) {
-      prefetch_share(x, table, rows, c);
-      prefetch_share(dy, table, rows, c);
-      const Vec centre = lanes.load(mean + c);
-      Vec plain{}, weighted{};
-      for (Index at = rows.first * columns + c; at < rows.last * columns; at += columns) {
+    each_bundle<4>(columns, [&](Index c, auto vectors, auto lanes) FNN_INLINED {
+      constexpr int kVectors = vectors;
+      Vec plain[kVectors] = {}, weighted[kVectors] = {};
+      down_columns<kVectors>(table, rows, c, [&](int j, Index at) {
+        if (j % 2 == 0)
+          prefetch_next_rows(x + at, table, rows), prefetch_next_rows(dy + at, table, rows);
         const Vec given = lanes.load(dy + at);
-        plain += given;
-        weighted += given * (lanes.load(x + at) - centre);
+        plain[j] += given;
+        weighted[j] += given * (lanes.load(x + at) - lanes.load(mean + c + j * kLanes));
+      });
+      FNN_UNROLL
+      for (int j = 0; j < kVectors; ++j) {
+        lanes.store(block.data() + c + j * kLanes, plain[j]);
+        lanes.store(block.data() + columns + c + j * kLanes, weighted[j]);
       }
-      lanes.store(block.data() + c, plain);
-      lanes.store(block.data() + columns + c, weighted);
     });
     add_widened(block.data(), 2 * columns, total);
   };

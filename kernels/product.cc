@@ -10,89 +10,136 @@ namespace {
 constexpr Index kMaxDepth = 288;
 
 struct Panel {
-  Strided left;
   const float* right;
   Index right_row, depth, columns;
   Result result;
+  Wanted* wanted;
 };
 
+FNN_INLINE Index row_of(Strided left, Index i) { return i * left.row; }
+FNN_INLINE Index row_of(Indexed left, Index i) { return left.rows[i]; }
+FNN_INLINE Index column_of(Strided left, Index j) { return j * left.column; }
+FNN_INLINE Index column_of(Indexed left, Index j) { return left.columns[j]; }
+
+Strided from_column(Strided left, Index j) {
+  return {left.data + j * left.column, left.row, left.column};
+}
+Indexed from_column(Indexed left, Index j) { return {left.data, left.rows, left.columns + j}; }
+
+// The last vectors of some rows, where they are not whole.
+__attribute__((noinline)) void write_ends(const Vec* ends, Index rows, Part lanes, Result result) {
+  for (Index i = 0; i < rows; ++i) {
+    float* to = result.data + i * result.row;
+    lanes.store(to, result.add ? lanes.load(to) + ends[i] : ends[i]);
+  }
+}
+
 template <int Rows, int Vectors>
-FNN_INLINE void write(const Panel& panel, const Vec (&sums)[Rows][Vectors], float* to) {
-  const Index row = panel.result.row, tail = panel.columns % kLanes;
-  if (panel.result.add) {
+FNN_INLINE void write(const Vec (&sums)[Rows][Vectors], Index tail, Result result) {
+  const auto each_whole = [&](const auto& put) FNN_INLINED {
     FNN_UNROLL
     for (int i = 0; i < Rows; ++i) {
       FNN_UNROLL
       for (int j = 0; j < Vectors; ++j) {
-        if (j + 1 < Vectors || tail == 0) add_to(Whole{}, to + i * row + j * kLanes, sums[i][j]);
+        if (j + 1 < Vectors || tail == 0)
+          put(result.data + i * result.row + j * kLanes, sums[i][j]);
       }
     }
+  };
+  if (result.add) {
+    each_whole([](float* to, Vec sum) { add_to(Whole{}, to, sum); });
   } else {
-    FNN_UNROLL
-    for (int i = 0; i < Rows; ++i) {
-      FNN_UNROLL
-      for (int j = 0; j < Vectors; ++j) {
-        if (j + 1 < Vectors || tail == 0) Whole::store(to + i * row + j * kLanes, sums[i][j]);
-      }
-    }
+    each_whole([](float* to, Vec sum) { Whole::store(to, sum); });
   }
   if (tail == 0) return;
-  const Part lanes(tail);
+  Vec ends[Rows];
+  FNN_UNROLL
+  for (int i = 0; i < Rows; ++i) ends[i] = sums[i][Vectors - 1];
+  result.data += (Vectors - 1) * kLanes;
+  write_ends(ends, Rows, Part(tail), result);
+}
+
+// One tile of `panel`, from the row `first` on.
+template <int Rows, int Vectors, class Left>
+FNN_INLINE void tile(Left left, const Panel& panel, Index first) {
+  if (panel.wanted != nullptr) {
+    // Memory delivers a line in the time of about two steps of the loop below.
+    for (Lookahead& array : *panel.wanted) array.fetch(std::min<Index>(panel.depth, 48) / 4 * 16);
+  }
+  const float *rows[Rows], *right = panel.right;
+  Vec sums[Rows][Vectors];
   FNN_UNROLL
   for (int i = 0; i < Rows; ++i) {
-    float* end = to + i * row + (Vectors - 1) * kLanes;
-    lanes.store(end, sums[i][Vectors - 1] + (panel.result.add ? lanes.load(end) : Vec{}));
+    rows[i] = left.data + row_of(left, first + i);
+    FNN_UNROLL
+    for (int j = 0; j < Vectors; ++j) sums[i][j] = Vec{};
   }
-}
-
-// The rows of `panel` from `first` on, in `count` tiles.
-template <int Rows, int Vectors>
-void tiles(const Panel& given, Index first, Index count) {
-  const Panel panel = given;  // which no store can alias
-  for (Index row = first; row < first + count * Rows; row += Rows) {
-    Vec sums[Rows][Vectors];
+  FNN_UNROLL_TWICE
+  for (Index k = 0; k < panel.depth; ++k) {
+    Vec columns[Vectors];
+    FNN_UNROLL
+    for (int j = 0; j < Vectors; ++j) columns[j] = Whole::load(right + j * kLanes);
     FNN_UNROLL
     for (int i = 0; i < Rows; ++i) {
+      const Vec factor = splat(rows[i][column_of(left, k)]);
       FNN_UNROLL
-      for (int j = 0; j < Vectors; ++j) sums[i][j] = Vec{};
+      for (int j = 0; j < Vectors; ++j) sums[i][j] += factor * columns[j];
     }
-    const float *left = panel.left.data + row * panel.left.row, *right = panel.right;
-    FNN_UNROLL_TWICE
-    for (Index k = 0; k < panel.depth; ++k) {
-      Vec columns[Vectors];
-      FNN_UNROLL
-      for (int j = 0; j < Vectors; ++j) columns[j] = Whole::load(right + j * kLanes);
-      FNN_UNROLL
-      for (int i = 0; i < Rows; ++i) {
-        const Vec factor = splat(left[i * panel.left.row]);
-        FNN_UNROLL
-        for (int j = 0; j < Vectors; ++j) sums[i][j] += factor * columns[j];
-      }
-      left += panel.left.column;
-      right += panel.right_row;
-    }
-    write(panel, sums, panel.result.data + row * panel.result.row);
+    right += panel.right_row;
   }
+  const Result result = panel.result;
+  write(sums, panel.columns & (kLanes - 1),
+        {result.data + first * result.row, result.row, result.add});
 }
 
-template <int Vectors, int... Less>
-FNN_INLINE void all_rows(const Panel& panel, Index rows, std::integer_sequence<int, Less...>) {
-  static constexpr std::array kTiles = {&tiles<Less + 1, Vectors>...};
+template <int Rows, int Vectors, class Left>
+void tiles(const Left& given_left, const Panel& given_panel, Range rows) {
+  const Left left = given_left;  // which no store can alias
+  const Panel panel = given_panel;
+  for (Index row = rows.first; row < rows.last; row += Rows) tile<Rows, Vectors>(left, panel, row);
+}
+
+template <int Vectors, class Left, int... Less>
+FNN_INLINE void all_rows(const Left& left, const Panel& panel, Index rows,
+                         std::integer_sequence<int, Less...>) {
+  static constexpr std::array kTiles = {&tiles<Less + 1, Vectors, Left>...};
   constexpr Index kMost = sizeof...(Less);
   // A short tile waits on its own sums, so the last two share their rows evenly.
-  const Index whole = rows % kMost == 0 ? rows / kMost : std::max<Index>(rows / kMost - 1, 0);
-  if (whole > 0) kTiles[kMost - 1](panel, 0, whole);
-  in_pieces({whole * kMost, rows}, kMost, 1,
-            [&](Range rest) { kTiles[rest.size() - 1](panel, rest.first, 1); });
+  const Index whole = rows % kMost == 0 ? rows : std::max<Index>(rows / kMost - 1, 0) * kMost;
+  if (whole > 0) kTiles[kMost - 1](left, panel, {0, whole});
+  const Index middle = rows - whole > kMost ? (whole + rows) / 2 : whole;
+  if (middle > whole) kTiles[middle - whole - 1](left, panel, {whole, middle});
+  if (rows > middle) kTiles[rows - middle - 1](left, panel, {middle, rows});
 }
 
-template <int Vectors>
-FNN_INLINE void one_panel(const Panel& panel, Index rows) {
+template <int Vectors, class Left>
+FNN_INLINE void one_panel(const Left& left, const Panel& panel, Index rows) {
   if constexpr (Vectors > 1) {
-    if (panel.columns <= (Vectors - 1) * kLanes) return one_panel<Vectors - 1>(panel, rows);
+    if (panel.columns <= (Vectors - 1) * kLanes) return one_panel<Vectors - 1>(left, panel, rows);
   }
   constexpr int kRows = std::min<int>(8, kRegisters * 3 / 4 / Vectors);
-  all_rows<Vectors>(panel, rows, std::make_integer_sequence<int, kRows>());
+  all_rows<Vectors>(left, panel, rows, std::make_integer_sequence<int, kRows>());
+}
+
+template <class Left>
+FNN_INLINE void all_panels(Extent extent, Left left, Right right, Result result, Wanted* wanted) {
+  const Index step = extent.depth <= kMaxDepth
+                         ? extent.depth
+                         : ceil_div(extent.depth, ceil_div(extent.depth, kMaxDepth));
+  for (Index top = 0; top < extent.depth; top += step) {
+    for (Index first = 0; first < extent.columns; first += panel_width(extent.columns - first)) {
+      const Index width = panel_width(extent.columns - first);
+      const bool packed = right.row == 0;
+      const Index right_row = packed ? width : right.row;
+      const Panel panel{right.data + (packed ? first * extent.depth : first) + top * right_row,
+                        right_row,
+                        std::min(step, extent.depth - top),
+                        std::min(width, extent.columns - first),
+                        {result.data + first, result.row, result.add || top > 0},
+                        wanted};
+      one_panel<kRegisters == 16 ? 3 : 4>(from_column(left, top), panel, extent.rows);
+    }
+  }
 }
 
 using Quad = float __attribute__((vector_size(16)));
@@ -149,24 +196,12 @@ void pack(Strided from, Index depth, Index columns, float* to) {
   }
 }
 
-void multiply(Extent extent, Strided left, Right right, Result result) {
-  const Index step = extent.depth <= kMaxDepth
-                         ? extent.depth
-                         : ceil_div(extent.depth, ceil_div(extent.depth, kMaxDepth));
-  for (Index top = 0; top < extent.depth; top += step) {
-    for (Index first = 0; first < extent.columns; first += panel_width(extent.columns - first)) {
-      const Index width = panel_width(extent.columns - first);
-      const bool packed = right.row == 0;
-      const Index right_row = packed ? width : right.row;
-      const Panel panel{{left.data + top * left.column, left.row, left.column},
-                        right.data + (packed ? first * extent.depth : first) + top * right_row,
-                        right_row,
-                        std::min(step, extent.depth - top),
-                        std::min(width, extent.columns - first),
-                        {result.data + first, result.row, result.add || top > 0}};
-      one_panel<kRegisters == 16 ? 3 : 4>(panel, extent.rows);
-    }
-  }
+void multiply(Extent extent, Strided left, Right right, Result result, Wanted* wanted) {
+  all_panels(extent, left, right, result, wanted);
+}
+
+void multiply(Extent extent, Indexed left, Right right, Result result, Wanted* wanted) {
+  all_panels(extent, left, right, result, wanted);
 }
 
 }  // namespace fnn

@@ -1,7 +1,7 @@
 // The matrix product under every kernel: register tiles, and the packing that feeds them.
 #pragma once
 
-#include <algorithm>
+#include <array>
 
 #include "vector.h"
 
@@ -11,6 +11,12 @@ namespace fnn {
 struct Strided {
   const float* data;
   Index row, column;
+};
+
+// Element (i, j) is at `data[rows[i] + columns[j]]`, which can lay windows over an image.
+struct Indexed {
+  const float* data;
+  const Index *rows, *columns;
 };
 
 // The right side of a product. Each of its rows can be read up to a whole vector.
@@ -47,7 +53,11 @@ void pack(Strided from, Index depth, Index columns, float* to);
 void transpose(const float* from, Index from_row, Index rows, Index columns, float* to,
                Index to_row);
 
+// Two arrays that a product fetches while it runs.
+using Wanted = std::array<Lookahead, 2>;
+
 // An element is summed in an order that only `extent.depth` decides.
-void multiply(Extent extent, Strided left, Right right, Result result);
+void multiply(Extent extent, Strided left, Right right, Result result, Wanted* wanted = nullptr);
+void multiply(Extent extent, Indexed left, Right right, Result result, Wanted* wanted = nullptr);
 
 }  // namespace fnn

@@ -20,6 +20,74 @@ struct Stretch {
   const std::vector<Tap>* taps;  // of the first pixel, in the order of their cells
 };
 
+// Folds the taps of a stretch in registers.
+template <class Fold>
+class Folding {
+ public:
+  Folding(const Stretch& stretch, Index channels, const float* from, float* to, Fold fold)
+      : taps_(stretch.taps->data()),
+        count_(static_cast<Index>(stretch.taps->size())),
+        pixels_(stretch.count),
+        channels_(channels),
+        from_step_(stretch.source_step * channels),
+        to_step_(stretch.target_step * channels),
+        from_(from),
+        to_(to + stretch.target * channels),
+        fold_(fold) {}
+
+  // `Pixels` at a time from `first` on, and then the rest in halves of that.
+  template <int Pixels>
+  FNN_INLINE void from_pixel(Index first) const {
+    for (; first + Pixels <= pixels_; first += Pixels) {
+      each_bundle<std::min(8 / Pixels, 4)>(
+          channels_, [&](Index c, auto vectors, auto lanes)
+                         FNN_INLINED { tile<Pixels, vectors>(first, c, lanes); });
+    }
+    if constexpr (Pixels > 1) from_pixel<Pixels / 2>(first);
+  }
+
+ private:
+  // More taps are folded in pieces, since a long running sum loses precision.
+  static constexpr Index kMaxTaps = 64;
+
+  template <int Pixels, int Vectors, class Lanes>
+  FNN_INLINE void tile(Index first, Index c, Lanes lanes) const {
+    const float* corner = from_ + first * from_step_ + c;
+    float* target = to_ + first * to_step_ + c;
+    const Index newest = count_ == 0 ? 0 : std::max(taps_[0].source, taps_[count_ - 1].source);
+    for (Index done = 0; done == 0 || done < count_; done += kMaxTaps) {
+      Vec results[Pixels * Vectors];
+      FNN_UNROLL
+      for (int i = 0; i < Pixels * Vectors; ++i) results[i] = splat(Fold::kStart);
+      for (Index t = done; t < std::min(count_, done + kMaxTaps); ++t) {
+        const float* source = corner + taps_[t].source * channels_;
+        FNN_UNROLL
+        for (int i = 0; i < Pixels * Vectors; ++i) {
+          const Index pixel = i % Pixels, offset = i / Pixels * kLanes;
+          const Vec value = lanes.load(source + pixel * from_step_ + offset);
+          results[i] = Fold::join(results[i], fold_.term(value, taps_[t].cell, c + offset, lanes));
+        }
+      }
+      FNN_UNROLL
+      for (int i = 0; i < Pixels * Vectors; ++i) {
+        const Index pixel = i % Pixels, offset = i / Pixels * kLanes;
+        float* place = target + pixel * to_step_ + offset;
+        if (offset % 16 == 0) {
+          prefetch_beyond(place);
+          prefetch_beyond(corner + newest * channels_ + pixel * from_step_ + offset);
+        }
+        lanes.store(place, done == 0 ? results[i] : Fold::join(lanes.load(place), results[i]));
+      }
+    }
+  }
+
+  const Tap* taps_;
+  Index count_, pixels_, channels_, from_step_, to_step_;
+  const float* from_;
+  float* to_;
+  Fold fold_;
+};
+
 // Forwards, outputs are the targets and inputs the sources. Backwards, they trade places.
 class Stencil {
  public:
@@ -32,7 +100,10 @@ class Stencil {
         along(width, target, taps);
         const bool alike = target > phase && taps.size() == previous.size() &&
                            (taps.empty() || taps[0].cell == previous[0].cell);
-        if (!alike || spans_.back().count == kLongest) spans_.push_back({target, 0});
+        if (!alike || spans_.back().count == kLongest) {
+          spans_.push_back({target, 0, taps.size(), taps.empty() ? Tap{} : taps[0]});
+        }
+        if (taps.size() > 1) gap_ = {taps[1].cell - taps[0].cell, taps[1].source - taps[0].source};
         ++spans_.back().count;
         taps.swap(previous);
       }
@@ -48,24 +119,30 @@ class Stencil {
   template <class Visit>
   void each(Range some, const Visit& visit) const {
     const auto& [depth, height, width] = windows_.axes;
-    std::vector<Tap> deep, high, wide, taps;
-    for (Index i = some.first; i < some.last; ++i) {
-      const Index line = i / spans(), plane = line / targets(height);
-      const Index example = plane / targets(depth);
-      const Span span = spans_[i % spans()];
+    std::vector<Tap> deep, high, taps;
+    for (Index line = some.first / spans(); line * spans() < some.last; ++line) {
+      const Index plane = line / targets(height), example = plane / targets(depth);
       along(depth, plane % targets(depth), deep);
       along(height, line % targets(height), high);
-      along(width, span.first, wide);
-      taps.clear();
-      for (const Tap d : deep) {
-        for (const Tap h : high) {
-          const Index cell = (d.cell * height.window + h.cell) * width.window;
-          const Index row = (example * sources(depth) + d.source) * sources(height) + h.source;
-          for (const Tap w : wide) taps.push_back({cell + w.cell, row * sources(width) + w.source});
+      const Index last = std::min(some.last - line * spans(), spans());
+      for (Index i = std::max<Index>(some.first - line * spans(), 0); i < last; ++i) {
+        const Span span = spans_[i];
+        taps.resize(deep.size() * high.size() * span.taps);
+        Tap* tap = taps.data();
+        for (const Tap d : deep) {
+          for (const Tap h : high) {
+            const Index row = (example * sources(depth) + d.source) * sources(height) + h.source;
+            Tap next{(d.cell * height.window + h.cell) * width.window + span.tap.cell,
+                     row * sources(width) + span.tap.source};
+            for (std::size_t j = 0; j < span.taps; ++j, ++tap) {
+              *tap = next;
+              next.cell += gap_.cell, next.source += gap_.source;
+            }
+          }
         }
+        visit(Stretch{line * targets(width) + span.first, span.count, target_step(),
+                      backwards_ ? 1 : width.stride, &taps});
       }
-      visit(Stretch{line * targets(width) + span.first, span.count, target_step(),
-                    backwards_ ? 1 : width.stride, &taps});
     }
   }
 
@@ -77,23 +154,23 @@ class Stencil {
     const Index all = windows_.batch * stretches(), tasks = std::min(all, 16 * threads.count());
     threads.each(tasks, [&](Index task) {
       each(Range{0, all}.part(task, tasks), [&](const Stretch& stretch) {
-        if (!stretch.taps->empty()) {  // the line that no earlier stretch has read
-          const Tap newest = backwards_ ? stretch.taps->front() : stretch.taps->back();
-          prefetch(from + newest.source * channels,
-                   (stretch.count - 1) * stretch.source_step * channels);
+        const Folding<Fold> folding(stretch, channels, from, to, fold);
+        if (channels < 4 * kLanes) {
+          folding.template from_pixel<4>(0);
+        } else {
+          folding.template from_pixel<2>(0);
         }
-        fold_pixels<8>(stretch, 0, channels, from, to, fold);
       });
     });
   }
 
  private:
   static constexpr Index kLongest = 128;
-  // More taps are folded in pieces, since a long running sum loses precision.
-  static constexpr Index kMaxTaps = 64;
 
   struct Span {
     Index first, count;
+    std::size_t taps;
+    Tap tap;  // the first of those along the line
   };
 
   Index targets(const Axis& axis) const { return backwards_ ? axis.size : axis.output; }
@@ -113,43 +190,10 @@ class Stencil {
     }
   }
 
-  // `Count` pixels at a time from `first` on, and then the rest in halves of that.
-  template <int Count, class Fold>
-  static void fold_pixels(const Stretch& stretch, Index first, Index channels, const float* from,
-                          float* to, const Fold fold) {
-    const Index from_step = stretch.source_step * channels,
-                to_step = stretch.target_step * channels;
-    const Tap* taps = stretch.taps->data();
-    const auto count = static_cast<Index>(stretch.taps->size());
-    for (; first + Count <= stretch.count; first += Count) {
-      float* target = to + stretch.target * channels + first * to_step;
-      for (Index done = 0; done == 0 || done < count; done += kMaxTaps) {
-        each_vector(channels, [=](Index c, auto lanes) {
-          Vec results[Count];
-          FNN_UNROLL
-          for (int i = 0; i < Count; ++i) results[i] = splat(Fold::kStart);
-          for (Index t = done; t < std::min(count, done + kMaxTaps); ++t) {
-            const float* source = from + taps[t].source * channels + first * from_step + c;
-            FNN_UNROLL
-            for (int i = 0; i < Count; ++i) {
-              const Vec value = lanes.load(source + i * from_step);
-              results[i] = Fold::join(results[i], fold.term(value, taps[t].cell, c, lanes));
-            }
-          }
-          FNN_UNROLL
-          for (int i = 0; i < Count; ++i) {
-            float* place = target + i * to_step + c;
-            lanes.store(place, done == 0 ? results[i] : Fold::join(lanes.load(place), results[i]));
-          }
-        });
-      }
-    }
-    if constexpr (Count > 1) fold_pixels<Count / 2>(stretch, first, channels, from, to, fold);
-  }
-
   Windows windows_;
   bool backwards_;
   std::vector<Span> spans_;
+  Tap gap_{};  // between the taps along a line
 };
 
 }  // namespace fnn

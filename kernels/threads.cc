@@ -5,6 +5,7 @@
 #include <atomic>
 #include <new>
 #include <thread>
+#include <vector>
 
 namespace fnn {
 namespace {
@@ -22,8 +23,22 @@ constexpr Index kLargestKept = Index{1} << 22;
 thread_local std::array<Scratch::Block, 12> kept;
 thread_local std::size_t depth = 0;
 
+// The tasks that one thread starts with. They are neighbours, so it goes through memory in order.
+struct alignas(64) Queue {
+  std::atomic<Index> next{0};
+  Index last = 0;
+};
+
 struct Progress {
-  std::atomic<Index> next{0}, done{0};
+  Progress(Index tasks, Index threads) : queues(threads) {
+    for (Index i = 0; i < threads; ++i) {
+      const Range own = Range{0, tasks}.part(i, threads);
+      queues[i].next = own.first, queues[i].last = own.last;
+    }
+  }
+
+  std::vector<Queue> queues;
+  std::atomic<Index> done{0};
   std::atomic<bool> out_of_memory{false};
 };
 
@@ -34,23 +49,27 @@ Threads Threads::worth(Index work) const { return work < kLeastSharedWork ? Thre
 // The caller may itself be a thread of the pool. So it takes tasks too, and waits only for those
 // that are running. A helper that starts late finds none left, and never touches `task`.
 void Threads::each(Index tasks, const std::function<void(Index)>& task) const {
-  if (std::min(count_, tasks) <= 1) {
+  const Index team = std::min(count_, tasks);
+  if (team <= 1) {
     for (Index i = 0; i < tasks; ++i) task(i);
     return;
   }
-  const auto progress = std::make_shared<Progress>();
-  const auto work = [progress, tasks, &task] {
-    for (Index i = progress->next++; i < tasks; i = progress->next++) {
-      try {
-        task(i);
-      } catch (const std::bad_alloc&) {
-        progress->out_of_memory = true;
+  const auto progress = std::make_shared<Progress>(tasks, team);
+  const auto work = [progress, team, &task](Index member) {
+    for (Index other = member; other < member + team; ++other) {
+      Queue& queue = progress->queues[other % team];
+      for (Index i = queue.next++; i < queue.last; i = queue.next++) {
+        try {
+          task(i);
+        } catch (const std::bad_alloc&) {
+          progress->out_of_memory = true;
+        }
+        ++progress->done;
       }
-      ++progress->done;
     }
   };
-  for (Index helper = 1; helper < std::min(count_, tasks); ++helper) schedule_(work);
-  work();
+  for (Index helper = 1; helper < team; ++helper) schedule_([work, helper] { work(helper); });
+  work(0);
   while (progress->done < tasks) std::this_thread::yield();
   if (progress->out_of_memory) throw std::bad_alloc();
 }

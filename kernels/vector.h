@@ -1,9 +1,11 @@
 // A vector register of the instruction set that this file is compiled for.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #include "threads.h"
 
@@ -12,6 +14,7 @@
 #endif
 
 #define FNN_INLINE inline __attribute__((always_inline))
+#define FNN_INLINED __attribute__((always_inline))
 #define FNN_UNROLL _Pragma("GCC unroll 16")
 #define FNN_UNROLL_TWICE _Pragma("GCC unroll 2")
 
@@ -101,6 +104,28 @@ FNN_INLINE void each_vector(Index count, const Visit& visit) {
   if (offset < count) visit(offset, Part(count - offset));
 }
 
+// As `each_vector`, with up to `Most` vectors at once: `visit(offset, vectors, lanes)`, where
+// `vectors` is a constant. Rows that are walked this way are read most nearly in their order.
+template <int Most, class Visit>
+FNN_INLINE void each_bundle(Index count, const Visit& visit, Index offset = 0) {
+  constexpr std::integral_constant<int, Most> kVectors;
+  for (; offset + Most * kLanes <= count; offset += Most * kLanes) visit(offset, kVectors, Whole{});
+  if constexpr (Most > 1) {
+    each_bundle<Most / 2>(count, visit, offset);
+  } else if (offset < count) {
+    visit(offset, kVectors, Part(count - offset));
+  }
+}
+
+// As `each_vector`, for work that may be done twice: the last vector overlaps its neighbour.
+template <class Visit>
+FNN_INLINE void cover(Index count, const Visit& visit) {
+  if (count < kLanes) return visit(0, Part(count));
+  for (Index offset = 0; offset < count; offset += kLanes) {
+    visit(std::min(offset, count - kLanes), Whole{});
+  }
+}
+
 template <class Lanes>
 FNN_INLINE void add_to(Lanes lanes, float* to, Vec vector) {
   lanes.store(to, lanes.load(to) + vector);
@@ -110,6 +135,37 @@ FNN_INLINE void add_to(Lanes lanes, float* to, Vec vector) {
 FNN_INLINE void prefetch(const float* values, Index count) {
   for (Index i = 0; i < count; i += 16) __builtin_prefetch(values + i, 0, 2);
 }
+
+// Asks for what a pass through an array in its order will meet a little later.
+FNN_INLINE void prefetch_beyond(const float* place) { __builtin_prefetch(place + 512); }
+
+// Memory that is asked for a few lines at a time during other work, to be in cache when it is used.
+class Lookahead {
+ public:
+  Lookahead() = default;
+  // The share of an array of `size` floats that falls to `some` of so many `items`.
+  Lookahead(const float* array, Index size, Range some, Index items) {
+    const double each = static_cast<double>(size) / static_cast<double>(items);
+    const auto place = [&](Index i) {
+      return std::min(static_cast<Index>(static_cast<double>(i) * each), size);
+    };
+    next_ = array + place(some.first);
+    left_ = std::min(place(some.last) - place(some.first), kMost);
+  }
+
+  FNN_INLINE void fetch(Index floats) {
+    floats = std::min(floats, left_);
+    prefetch(next_, floats);
+    next_ += floats, left_ -= floats;
+  }
+
+ private:
+  // More would leave the cache again.
+  static constexpr Index kMost = Index{1} << 15;
+
+  const float* next_ = nullptr;
+  Index left_ = 0;
+};
 
 // Also writes zeros up to the end of the last vector.
 FNN_INLINE void copy_padded(const float* from, Index count, float* to) {

@@ -17,6 +17,30 @@ struct WeightedSum {
   }
 };
 
+// Adds each tap's sum of x * dy over some pixels of a stretch to `total`.
+FNN_INLINE void add_products(const Stretch& stretch, Range some, Index channels, const float* x,
+                             const float* dy, float* total) {
+  const Index step = stretch.source_step * channels;
+  each_bundle<8>(channels, [=](Index c, auto vectors, auto lanes) FNN_INLINED {
+    constexpr int kVectors = vectors;
+    for (const Tap tap : *stretch.taps) {
+      const float* given = dy + (stretch.target + some.first) * channels + c;
+      const float* source = x + tap.source * channels + some.first * step + c;
+      Vec sums[kVectors] = {};
+      for (Index i = 0; i < some.size(); ++i, given += channels, source += step) {
+        FNN_UNROLL
+        for (int j = 0; j < kVectors; ++j) {
+          sums[j] += lanes.load(source + j * kLanes) * lanes.load(given + j * kLanes);
+        }
+      }
+      FNN_UNROLL
+      for (int j = 0; j < kVectors; ++j) {
+        add_to(lanes, total + tap.cell * channels + c + j * kLanes, sums[j]);
+      }
+    }
+  });
+}
+
 }  // namespace
 
 void convolve(const Threads& threads, const Convolution& conv, const float* x, const float* w,
@@ -40,20 +64,10 @@ void weight_gradient(const Threads& threads, const Convolution& conv, const floa
     const Scratch total(conv.weights());
     std::fill_n(total.data(), conv.weights(), 0.0F);
     stencil.each(Range{0, all}.part(part, parts), [&](const Stretch& stretch) {
-      const Index step = stretch.source_step * channels, count = stretch.count;
-      if (stretch.taps->empty()) return;
-      prefetch(dy + stretch.target * channels, count * channels);
-      prefetch(x + stretch.taps->back().source * channels, (count - 1) * step + channels);
-      each_vector(channels, [&](Index c, auto lanes) {
-        const float* given = dy + stretch.target * channels + c;
-        for (const Tap tap : *stretch.taps) {
-          const float* source = x + tap.source * channels + c;
-          const auto term = [&](Index i) {
-            return lanes.load(source + i * step) * lanes.load(given + i * channels);
-          };
-          add_to(lanes, total.data() + tap.cell * channels + c, sum_terms(count, term));
-        }
-      });
+      // So few pixels stay in the first cache from one tap to the next.
+      for (Index i = 0; i < stretch.count; i += 16) {
+        add_products(stretch, {i, std::min(i + 16, stretch.count)}, channels, x, dy, total.data());
+      }
     });
     std::copy_n(total.data(), conv.weights(), sums.part(part));
   });

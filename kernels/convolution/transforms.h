@@ -91,18 +91,28 @@ struct Patch {
   Index at(Index i, Index j) const { return corner + i * row + j * column; }
 };
 
+// Calls `visit(j, whether that pixel is inside)` along row i. Most rows need only one test.
+template <int Side, class Visit>
+FNN_INLINE void each_inside(Patch patch, int i, const Visit& visit) {
+  const Pixels inside = patch.inside >> (8 * i) & square(1, Side);
+  if (inside == square(1, Side)) {
+    FNN_UNROLL
+    for (int j = 0; j < Side; ++j) visit(j, true);
+  } else {
+    FNN_UNROLL
+    for (int j = 0; j < Side; ++j) visit(j, __builtin_expect((inside & pixel(0, j)) != 0, 1) != 0);
+  }
+}
+
 // Term t of the patch's `channels` goes to `terms + t * step`, padded to a whole vector.
 template <int Side>
 void to_terms(const float* image, Patch patch, Index channels, float* terms, Index step) {
-  each_vector(channels, [=](Index c, auto lanes) {
+  each_vector(channels, [=](Index c, auto lanes) FNN_INLINED {
     Vec rows[Side][kTile], line[Side], result[kTile];
-    FNN_UNROLL
     for (int i = 0; i < Side; ++i) {
-      FNN_UNROLL
-      for (int j = 0; j < Side; ++j) {
-        const bool inside = (patch.inside & pixel(i, j)) != 0;
+      each_inside<Side>(patch, i, [&](int j, bool inside) FNN_INLINED {
         line[j] = inside ? lanes.load(image + (patch.at(i, j) + c)) : Vec{};
-      }
+      });
       expand(line, rows[i]);
     }
     float* to = terms + c;
@@ -119,7 +129,7 @@ void to_terms(const float* image, Patch patch, Index channels, float* terms, Ind
 // Tiles of pixels overlap, so those are added to the image. Other patches are written to it.
 template <int Side>
 void from_terms(const float* terms, Index step, Index channels, Patch patch, float* image) {
-  each_vector(channels, [=](Index c, auto lanes) {
+  each_vector(channels, [=](Index c, auto lanes) FNN_INLINED {
     Vec columns[kTile][Side], line[kTile], result[Side];
     const float* from = terms + c;
     for (int j = 0; j < kTile; ++j) {
@@ -131,13 +141,11 @@ void from_terms(const float* terms, Index step, Index channels, Patch patch, flo
       FNN_UNROLL
       for (int j = 0; j < kTile; ++j) line[j] = columns[j][i];
       reduce(line, result);
-      const Pixels inside = patch.inside >> (8 * i);
-      FNN_UNROLL
-      for (int j = 0; j < Side; ++j) {
-        if ((inside & pixel(0, j)) == 0) continue;
+      each_inside<Side>(patch, i, [&](int j, bool inside) FNN_INLINED {
+        if (!inside) return;
         float* to = image + (patch.at(i, j) + c);
         lanes.store(to, Side == kTile ? lanes.load(to) + result[j] : result[j]);
-      }
+      });
     }
   });
 }

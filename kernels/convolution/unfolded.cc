@@ -1,4 +1,5 @@
 // Each window is a row of (cells, inputs) columns. Blocks of those rows are made as they are used.
+#include <numeric>
 #include <vector>
 
 #include "convolution/forms.h"
@@ -12,6 +13,14 @@ namespace {
 constexpr Index kRows = 48, kColumns = 288, kOutputs = 192;
 // The rows over which packing a block of weights is spread.
 constexpr Index kTaskRows = 384;
+// Rows that are at most so many floats apart can be multiplied where they lie.
+constexpr Index kClose = 64;
+
+bool is_padded(const Windows& windows) {
+  return std::any_of(windows.axes.begin(), windows.axes.end(), [](const Axis& axis) {
+    return axis.before > 0 || axis.start(axis.output - 1) + axis.span() > axis.size;
+  });
+}
 
 // Where some columns of the unfolded rows lie in the input.
 class Unfolding {
@@ -30,8 +39,24 @@ class Unfolding {
                        cell % width.window * width.dilation * channels_ + channel});
       column += length;
     }
-    for (const Axis& axis : windows_.axes) {
-      padded_ |= axis.before > 0 || axis.start(axis.output - 1) + axis.span() > axis.size;
+  }
+
+  // Without padding, row i and column j of the unfolding are at `x + corners[i] + offsets[j]`.
+  void find_corners(Range rows, Index* corners) const {
+    const auto [depth, height, width] = windows_.axes;
+    each_line(rows, [&](Range some, Corner corner) {
+      const Index line = (corner.example * depth.size + corner.front) * height.size + corner.top;
+      Index place = (line * width.size + corner.left) * channels_;
+      for (Index i = 0; i < some.size(); ++i, place += width.stride * channels_) *corners++ = place;
+    });
+  }
+
+  void find_offsets(Index* offsets) const {
+    const auto [depth, height, width] = windows_.axes;
+    for (const Run run : runs_) {
+      const Index line = run.depth * height.size + run.height;
+      std::iota(offsets + run.column, offsets + run.column + run.length,
+                line * width.size * channels_ + run.offset);
     }
   }
 
@@ -40,7 +65,7 @@ class Unfolding {
 
   // The zeros that a run writes past its end fall on padding, or on a run that comes later.
   void gather(const float* x, Range rows, float* unfolded) const {
-    if (padded_) std::fill_n(unfolded, rows.size() * row_, 0.0F);
+    if (is_padded(windows_)) std::fill_n(unfolded, rows.size() * row_, 0.0F);
     each_run(rows, {0, windows_.batch * windows_.pixels()},
              [=](Index at, Index source, auto lanes) {
                Whole::store(unfolded + at, lanes.load(x + source));
@@ -59,25 +84,41 @@ class Unfolding {
     Index column, length, depth, height, offset;
   };
 
+  // Where a window starts.
+  struct Corner {
+    Index example, front, top, left;
+  };
+
+  // Calls `visit(some rows, the first one's corner)` for each line of outputs.
+  template <class Visit>
+  FNN_INLINE void each_line(Range rows, const Visit& visit) const {
+    const auto [depth, height, width] = windows_.axes;
+    const Index line = rows.first / width.output, plane = line / height.output;
+    Index example = plane / depth.output, d = plane % depth.output, h = line % height.output;
+    for (Index first = rows.first, w = rows.first % width.output; first < rows.last; w = 0) {
+      const Range some{first, std::min(first + width.output - w, rows.last)};
+      visit(some, Corner{example, depth.start(d), height.start(h), width.start(w)});
+      first = some.last;
+      if (++h == height.output) h = 0, ++d;
+      if (d == depth.output) d = 0, ++example;
+    }
+  }
+
   // Calls `visit(place in the rows, place in the input, lanes)` for each vector within `pixels`.
   template <class Visit>
   FNN_INLINE void each_run(Range rows, Range pixels, const Visit& visit) const {
     const auto [depth, height, width] = windows_.axes;
     const Index step = width.stride * channels_, row = row_;
-    for (Index first = rows.first; first < rows.last;) {
-      const Index line = first / width.output, left = first % width.output;
-      const Index count = std::min(width.output - left, rows.last - first);
-      const Index plane = line / height.output, example = plane / depth.output;
-      const Index front = depth.start(plane % depth.output);
-      const Index top = height.start(line % height.output);
+    each_line(rows, [=](Range some, Corner corner) FNN_INLINED {
+      const Index count = some.size();
       for (const Run run : runs_) {
-        const Index d = front + run.depth, h = top + run.height;
+        const Index d = corner.front + run.depth, h = corner.top + run.height;
         if (d < 0 || d >= depth.size || h < 0 || h >= height.size) continue;
-        const Index origin = ((example * depth.size + d) * height.size + h) * width.size;
+        const Index origin = ((corner.example * depth.size + d) * height.size + h) * width.size;
         const Index low = std::max(origin, pixels.first) * channels_;
         const Index high = std::min(origin + width.size, pixels.last) * channels_;
-        Index place = (origin + width.start(left)) * channels_ + run.offset;
-        Index at = (first - rows.first) * row + run.column;
+        Index place = (origin + corner.left) * channels_ + run.offset;
+        Index at = (some.first - rows.first) * row + run.column;
         for (Index i = 0; i < count;) {
           const Index begin = std::max(place, low), end = std::min(place + run.length, high);
           // Short runs are taken together, as far as they are whole.
@@ -91,14 +132,12 @@ class Unfolding {
           i += alike, place += alike * step, at += alike * row;
         }
       }
-      first += count;
-    }
+    });
   }
 
   Windows windows_;
   Index channels_, row_;
   std::vector<Run> runs_;
-  bool padded_ = false;
 };
 
 // Whether the input is its own unfolding.
@@ -108,7 +147,23 @@ bool is_pointwise(const Convolution& conv) {
   });
 }
 
+// The inputs and the outputs of some rows, with the lines of one window to spare.
+Lookahead pixels_of(const Convolution& conv, const float* x, Range rows) {
+  const auto& [depth, height, width] = conv.windows.axes;
+  const Index spare = (height.span() - 1) * width.output;
+  return {x, conv.input_size(), {rows.first + spare, rows.last + spare}, conv.rows()};
+}
+
+Lookahead outputs_of(const Convolution& conv, const float* y, Range rows) {
+  return {y, conv.output_size(), rows, conv.rows()};
+}
+
 Range all_columns(const Convolution& conv) { return {0, conv.windows.cells() * conv.inputs}; }
+
+// Then a task goes through whole rows of both arrays, and would spend much of its time on memory.
+bool is_narrow(const Convolution& conv) {
+  return conv.groups == 1 && all_columns(conv).size() <= kColumns && conv.outputs <= kOutputs;
+}
 
 }  // namespace
 
@@ -132,17 +187,24 @@ void convolve(const Threads& threads, const Convolution& conv, const float* x, c
       const Scratch unfolded(kRows * unfolding.row());
       pack({w + columns.first * conv.width() + first, conv.width(), 1}, columns.size(),
            outputs.size(), weights.data());
+      std::array<Index, kRows> corners{};
+      std::array<Index, kColumns> offsets{};
+      unfolding.find_offsets(offsets.data());
       in_pieces(rows, kRows, 12, [&](Range block) {
-        Strided left{unfolded.data(), unfolding.row(), 1};
-        if (is_pointwise(conv)) {
-          const Index channel = group * conv.inputs + columns.first;
-          left = {x + block.first * conv.channels() + channel, conv.channels(), 1};
-        } else {
+        Wanted wanted{pixels_of(conv, x, block.after()), outputs_of(conv, y, block.after())};
+        const auto times_weights = [&](auto left) {
+          multiply({block.size(), columns.size(), outputs.size()}, left,
+                   Right::packed(weights.data()),
+                   {y + block.first * conv.width() + first, conv.width(), columns.first > 0},
+                   is_narrow(conv) ? &wanted : nullptr);
+        };
+        if (is_padded(conv.windows)) {
           unfolding.gather(x, block, unfolded.data());
+          times_weights(Strided{unfolded.data(), unfolding.row(), 1});
+        } else {
+          unfolding.find_corners(block, corners.data());
+          times_weights(Indexed{x, corners.data(), offsets.data()});
         }
-        multiply({block.size(), columns.size(), outputs.size()}, left,
-                 Right::packed(weights.data()),
-                 {y + block.first * conv.width() + first, conv.width(), columns.first > 0});
       });
     });
   });
@@ -169,12 +231,15 @@ void input_gradient(const Threads& threads, const Convolution& conv, const float
         in_pieces(share.positions, kRows, 12, [&](Range block) {
           const Strided left{dy + block.first * conv.width() + first, conv.width(), 1};
           const Right right = Right::packed(weights.data());
+          Wanted next{pixels_of(conv, dx, block.after()), outputs_of(conv, dy, block.after())};
+          Wanted* wanted = is_narrow(conv) ? &next : nullptr;
           if (is_pointwise(conv)) {
             float* to = dx + block.first * channels + group * conv.inputs + columns.first;
-            multiply({block.size(), conv.outputs, columns.size()}, left, right, {to, channels});
+            multiply({block.size(), conv.outputs, columns.size()}, left, right, {to, channels},
+                     wanted);
           } else {
             multiply({block.size(), conv.outputs, padded(columns.size())}, left, right,
-                     {unfolded.data(), unfolding.row()});
+                     {unfolded.data(), unfolding.row()}, wanted);
             unfolding.scatter(unfolded.data(), block, share.pixels, dx);
           }
         });
@@ -201,13 +266,29 @@ void weight_gradient(const Threads& threads, const Convolution& conv, const floa
     const Scratch unfolded(kDepth * unfolding.row()), right(kDepth * padded(outputs.size()));
     const Index row = spaced(outputs.size());
     const Scratch total(columns.size() * row);
+    std::array<Index, kDepth> corners{};
+    std::array<Index, kColumns> offsets{};
+    unfolding.find_offsets(offsets.data());
     in_pieces(rows, kDepth, 1, [&](Range block) {
-      unfolding.gather(x, block, unfolded.data());
-      pack({dy + block.first * conv.width() + first, conv.width(), 1}, block.size(), outputs.size(),
-           right.data());
-      multiply({columns.size(), block.size(), padded(outputs.size())},
-               {unfolded.data(), 1, unfolding.row()}, Right::packed(right.data()),
-               {total.data(), row, block.first > rows.first});
+      Right given{dy + block.first * conv.width() + first, conv.width()};
+      // Rows that are far apart would evict each other, and the last cannot be read past its end.
+      if (conv.width() > kClose || block.last * conv.width() + kLanes > conv.output_size()) {
+        pack({given.data, given.row, 1}, block.size(), outputs.size(), right.data());
+        given = Right::packed(right.data());
+      }
+      Wanted wanted{pixels_of(conv, x, block.after()), outputs_of(conv, dy, block.after())};
+      const auto times_given = [&](auto left) {
+        multiply({columns.size(), block.size(), padded(outputs.size())}, left, given,
+                 {total.data(), row, block.first > rows.first},
+                 is_narrow(conv) ? &wanted : nullptr);
+      };
+      if (is_padded(conv.windows) || conv.channels() * conv.windows.axes[2].stride > kClose) {
+        unfolding.gather(x, block, unfolded.data());
+        times_given(Strided{unfolded.data(), 1, unfolding.row()});
+      } else {
+        unfolding.find_corners(block, corners.data());
+        times_given(Indexed{x, offsets.data(), corners.data()});
+      }
     });
     for (Index i = 0; i < columns.size(); ++i) {
       float* to = sums.part(part) + (columns.first + i) * conv.width() + first;

@@ -26,8 +26,12 @@ class Tiling {
 
   const Windows& tiles() const { return tiles_; }
   Index count() const { return tiles_.batch * tiles_.positions(); }
-  // Wide layers take more tiles at once, since their weights come from a slower cache.
-  Index block() const { return conv_.inputs * conv_.outputs > 4096 ? 48 : 24; }
+  // Many tiles repay the start of a narrow product, and the fetching of a wide one's weights.
+  // Between the two, it matters more that the terms stay in the second cache.
+  Index block() const {
+    const Index pairs = conv_.inputs * conv_.outputs;
+    return 2048 < pairs && pairs <= 4096 ? 24 : 48;
+  }
 
   // Calls `visit(i, pixels, outputs)` with both patches of each of some tiles.
   template <class Visit>
@@ -45,6 +49,14 @@ class Tiling {
       if (left >= width.output) left = 0, top += Side;
       if (top >= height.output) top = 0, ++example;
     }
+  }
+
+  // The pixels and the outputs of some tiles, with a row of tiles to spare.
+  Lookahead pixels(const float* x, Range some) const {
+    return {x, conv_.input_size(), ahead(some), count()};
+  }
+  Lookahead outputs(const float* y, Range some) const {
+    return {y, conv_.output_size(), ahead(some), count()};
   }
 
   // The outputs whose windows hold anything but zeros. The others must not get rounding noise.
@@ -66,6 +78,10 @@ class Tiling {
   struct Place {
     Index start, size;
   };
+
+  Range ahead(Range some) const {
+    return {some.first + tiles_.axes[2].output, some.last + tiles_.axes[2].output};
+  }
 
   template <int Extent>
   static Patch patch(Index example, Place row, Place column, Index channels) {
@@ -105,19 +121,32 @@ class Tiling {
 };
 
 // A matrix for each of the terms.
-class Terms {
- public:
-  Terms(Index rows, Index columns)
-      : row_(padded(columns) + (columns % 128 == 0 ? 16 : 0)),
-        step_(spaced(rows * row_)),
-        memory_(kTerms * step_) {}
+struct Terms {
+  float* data;
+  Index row, step;
 
-  Index row() const { return row_; }
-  Index step() const { return step_; }
-  float* at(Index term, Index i = 0) const { return memory_.data() + term * step_ + i * row_; }
+  float* at(Index term, Index i = 0) const { return data + term * step + i * row; }
+};
+
+// Memory for terms, and for their products with others.
+class Room {
+ public:
+  Room(Index rows, Index columns, Index products = 0)
+      : terms_(row(columns)),
+        products_(row(products)),
+        step_(spaced(rows * std::max(terms_, products_))),
+        memory_((kTerms + 1) * step_) {}
+
+  Terms terms() const { return {memory_.data() + step_, terms_, step_}; }
+  // Each product takes the place of the term before its own, which is still in the first cache.
+  Terms products() const { return {memory_.data(), products_, step_}; }
 
  private:
-  Index row_, step_;
+  static Index row(Index columns) {
+    return padded(columns) + (columns > 0 && columns % 128 == 0 ? 16 : 0);
+  }
+
+  Index terms_, products_, step_;
   Scratch memory_;
 };
 
@@ -138,16 +167,17 @@ void transform_weights(const Threads& threads, Strided w, Index cell, Index dept
       const Index width = panel_width(columns - first);
       const Patch window{first * rows.size(), Window * size, size, square(Window, Window)};
       to_terms<Window>(cells.data(), window, rows.size() * width,
-                       terms.at(0) + first * depth + rows.first * width, terms.step());
+                       terms.at(0) + first * depth + rows.first * width, terms.step);
     }
   });
 }
 
-void multiply_terms(Extent extent, const Terms& left, const Terms& weights, const Terms& result) {
+void multiply_terms(Extent extent, const Terms& left, const Terms& weights, const Terms& result,
+                    Wanted wanted) {
   extent.columns = padded(extent.columns);
   for (Index term = 0; term < kTerms; ++term) {
-    multiply(extent, {left.at(term), left.row(), 1}, Right::packed(weights.at(term)),
-             {result.at(term), result.row()});
+    multiply(extent, Strided{left.at(term), left.row, 1}, Right::packed(weights.at(term)),
+             {result.at(term), result.row}, &wanted);
   }
 }
 
@@ -162,22 +192,25 @@ void forward(const Threads& threads, const Convolution& conv, const float* x, co
   const Index inputs = conv.inputs;
   const Index blocks = round_up(ceil_div(tiling.count(), tiling.block()), threads.count());
   in_pieces({0, conv.outputs}, most_columns(inputs), 16, [&](Range outputs) {
-    const Terms weights(inputs, outputs.size());
+    const Room for_weights(inputs, outputs.size());
+    const Terms weights = for_weights.terms();
     transform_weights<Tiling<Side>::kWindow>(threads, {w + outputs.first, conv.outputs, 1},
                                              inputs * conv.outputs, inputs, outputs.size(),
                                              weights);
     // Neighbouring blocks share rows of pixels, so a task takes several.
     const Index tasks = std::min(blocks, 16 * threads.count());
     threads.each(tasks, [&](Index task) {
-      const Terms before(tiling.block(), inputs), after(tiling.block(), outputs.size());
-      in_pieces(Range{0, tiling.count()}.part(task, tasks), tiling.block(), 6, [&](Range tiles) {
+      const Room room(tiling.block(), inputs, outputs.size());
+      const Terms before = room.terms(), after = room.products();
+      in_pieces(Range{0, tiling.count()}.part(task, tasks, 6), tiling.block(), 6, [&](Range tiles) {
         tiling.each(tiles, [&](Index i, Patch pixels, Patch) {
-          to_terms<kTile>(x, pixels, inputs, before.at(0, i), before.step());
+          to_terms<kTile>(x, pixels, inputs, before.at(0, i), before.step);
         });
-        multiply_terms({tiles.size(), inputs, outputs.size()}, before, weights, after);
+        multiply_terms({tiles.size(), inputs, outputs.size()}, before, weights, after,
+                       {tiling.pixels(x, tiles.after()), tiling.outputs(y, tiles)});
         tiling.each(tiles, [&](Index i, Patch pixels, Patch result) {
           float* to = y + outputs.first;
-          from_terms<Side>(after.at(0, i), after.step(), outputs.size(), result, to);
+          from_terms<Side>(after.at(0, i), after.step, outputs.size(), result, to);
           Pixels blank = result.inside & ~tiling.reached_outputs(x, pixels);
           for (; blank != 0; blank &= blank - 1) {
             const int bit = __builtin_ctzll(blank);
@@ -209,7 +242,8 @@ void to_input(const Threads& threads, const Convolution& conv, const float* dy, 
   const Shares shares(tiling.tiles(), 2 * tiling.block());
   const Index outputs = conv.outputs;
   in_pieces({0, conv.inputs}, most_columns(outputs), 16, [&](Range inputs) {
-    const Terms weights(outputs, inputs.size());
+    const Room for_weights(outputs, inputs.size());
+    const Terms weights = for_weights.terms();
     transform_weights<Tiling<Side>::kWindow>(threads, {w + inputs.first * outputs, 1, outputs},
                                              conv.inputs * outputs, outputs, inputs.size(),
                                              weights);
@@ -221,17 +255,19 @@ void to_input(const Threads& threads, const Convolution& conv, const float* dy, 
         end = std::min(end, share.pixels.last * conv.inputs);
         if (end > cleared) std::fill(dx + std::exchange(cleared, end), dx + end, 0.0F);
       };
-      const Terms before(tiling.block(), outputs), after(tiling.block(), inputs.size());
+      const Room room(tiling.block(), outputs, inputs.size());
+      const Terms before = room.terms(), after = room.products();
       in_pieces(share.positions, tiling.block(), 6, [&](Range tiles) {
         tiling.each(tiles, [&](Index i, Patch, Patch given) {
-          to_terms<Side>(dy, given, outputs, before.at(0, i), before.step());
+          to_terms<Side>(dy, given, outputs, before.at(0, i), before.step);
         });
-        multiply_terms({tiles.size(), outputs, inputs.size()}, before, weights, after);
+        multiply_terms({tiles.size(), outputs, inputs.size()}, before, weights, after,
+                       {tiling.pixels(dx, tiles), tiling.outputs(dy, tiles.after())});
         tiling.each(tiles, [&](Index i, Patch pixels, Patch given) {
           const Index end = pixels.at(kTile - 1, kTile);
           if (end > cleared) clear_to(end + pixels.row);
           pixels.inside = within(pixels, share.pixels) & tiling.reached_pixels(dy, given);
-          from_terms<kTile>(after.at(0, i), after.step(), inputs.size(), pixels, dx + inputs.first);
+          from_terms<kTile>(after.at(0, i), after.step, inputs.size(), pixels, dx + inputs.first);
         });
       });
       clear_to(share.pixels.last * conv.inputs);
@@ -245,7 +281,7 @@ void to_weight(const Threads& threads, const Convolution& conv, const float* x, 
   constexpr int kWindow = Tiling<Side>::kWindow;
   const Tiling<Side> tiling(conv);
   const Index down = ceil_div(conv.inputs, kMaxSide), across = ceil_div(conv.outputs, kMaxSide);
-  const Index depth = conv.inputs * conv.outputs > 1024 ? 64 : 32, blocks = down * across;
+  const Index depth = conv.inputs * conv.outputs > 1024 ? 64 : 48, blocks = down * across;
   const Index parts = std::clamp<Index>(
       ceil_div(tiling.count(), 8 * depth) * 2, 1,
       blocks > 1 ? std::min(ceil_div(tiling.count(), 4 * depth), ceil_div(8, blocks))
@@ -255,23 +291,25 @@ void to_weight(const Threads& threads, const Convolution& conv, const float* x, 
     const Range inputs = Range{0, conv.inputs}.part(task / across % down, down, 16);
     const Range outputs = Range{0, conv.outputs}.part(task % across, across, 16);
     const Range all = Range{0, tiling.count()}.part(task / blocks, parts);
-    const Terms left(depth, inputs.size()), right(depth, outputs.size());
-    const Terms total(inputs.size(), outputs.size());
+    const Room for_left(depth, inputs.size()), for_right(depth, outputs.size());
+    const Room for_total(inputs.size(), outputs.size());
+    const Terms left = for_left.terms(), right = for_right.terms(), total = for_total.terms();
     in_pieces(all, depth, 1, [&](Range tiles) {
       tiling.each(tiles, [&](Index i, Patch pixels, Patch given) {
-        to_terms<kTile>(x + inputs.first, pixels, inputs.size(), left.at(0, i), left.step());
-        to_terms<Side>(dy + outputs.first, given, outputs.size(), right.at(0, i), right.step());
+        to_terms<kTile>(x + inputs.first, pixels, inputs.size(), left.at(0, i), left.step);
+        to_terms<Side>(dy + outputs.first, given, outputs.size(), right.at(0, i), right.step);
       });
+      Wanted wanted{tiling.pixels(x, tiles.after()), tiling.outputs(dy, tiles.after())};
       for (Index term = 0; term < kTerms; ++term) {
         multiply({inputs.size(), tiles.size(), padded(outputs.size())},
-                 {left.at(term), 1, left.row()}, {right.at(term), right.row()},
-                 {total.at(term), total.row(), tiles.first > all.first});
+                 Strided{left.at(term), 1, left.row}, {right.at(term), right.row},
+                 {total.at(term), total.row, tiles.first > all.first}, &wanted);
       }
     });
     const Index cell = conv.inputs * conv.outputs;
     for (Index i = 0; i < inputs.size(); ++i) {
       const Index corner = (inputs.first + i) * conv.outputs + outputs.first;
-      from_terms<kWindow>(total.at(0, i), total.step(), outputs.size(),
+      from_terms<kWindow>(total.at(0, i), total.step, outputs.size(),
                           {corner, kWindow * cell, cell, square(kWindow, kWindow)},
                           sums.part(task / blocks));
     }
