@@ -63,8 +63,10 @@ FNN_INLINE void write(const Vec (&sums)[Rows][Vectors], Index tail, Result resul
 template <int Rows, int Vectors, class Left>
 FNN_INLINE void tile(Left left, const Panel& panel, Index first) {
   if (panel.wanted != nullptr) {
-    // Memory delivers a line in the time of about two steps of the loop below.
-    for (Lookahead& array : *panel.wanted) array.fetch(std::min<Index>(panel.depth, 48) / 4 * 16);
+    // This is about as much as memory delivers in the time of the tile.
+    for (Index k = 0; k < std::min<Index>(panel.depth, 64); k += 16) {
+      for (Lookahead& array : *panel.wanted) array.fetch();
+    }
   }
   const float *rows[Rows], *right = panel.right;
   Vec sums[Rows][Vectors];

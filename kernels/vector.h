@@ -153,15 +153,17 @@ class Lookahead {
     left_ = std::min(place(some.last) - place(some.first), kMost);
   }
 
-  FNN_INLINE void fetch(Index floats) {
-    floats = std::min(floats, left_);
-    prefetch(next_, floats);
-    next_ += floats, left_ -= floats;
+  FNN_INLINE void fetch() {
+    if (left_ <= 0) return;
+    FNN_UNROLL
+    for (Index i = 0; i < kStep; i += 16) __builtin_prefetch(next_ + i, 0, 2);
+    next_ += kStep, left_ -= kStep;
   }
 
  private:
   // More would leave the cache again.
   static constexpr Index kMost = Index{1} << 15;
+  static constexpr Index kStep = 48;
 
   const float* next_ = nullptr;
   Index left_ = 0;

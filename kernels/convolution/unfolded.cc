@@ -65,7 +65,7 @@ class Unfolding {
 
   // The zeros that a run writes past its end fall on padding, or on a run that comes later.
   void gather(const float* x, Range rows, float* unfolded) const {
-    if (is_padded(windows_)) std::fill_n(unfolded, rows.size() * row_, 0.0F);
+    clear_padded(rows, unfolded);
     each_run(rows, {0, windows_.batch * windows_.pixels()},
              [=](Index at, Index source, auto lanes) {
                Whole::store(unfolded + at, lanes.load(x + source));
@@ -102,6 +102,21 @@ class Unfolding {
       if (++h == height.output) h = 0, ++d;
       if (d == depth.output) d = 0, ++example;
     }
+  }
+
+  // Zeroes the rows whose windows reach outside the input.
+  void clear_padded(Range rows, float* unfolded) const {
+    const auto sticks_out = [&](std::size_t axis, Index start) {
+      return start < 0 || start + windows_.axes[axis].span() > windows_.axes[axis].size;
+    };
+    each_line(rows, [&](Range some, Corner corner) {
+      const bool whole_line = sticks_out(0, corner.front) || sticks_out(1, corner.top);
+      for (Index i = 0; i < some.size(); ++i, unfolded += row_) {
+        if (whole_line || sticks_out(2, corner.left + i * windows_.axes[2].stride)) {
+          std::fill_n(unfolded, row_, 0.0F);
+        }
+      }
+    });
   }
 
   // Calls `visit(place in the rows, place in the input, lanes)` for each vector within `pixels`.
