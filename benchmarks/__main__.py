@@ -15,7 +15,7 @@ import numpy as np
 
 from benchmarks.workloads import TUNED_ALLOCATOR, WORKLOADS
 
-ENVIRONMENT = TUNED_ALLOCATOR | {"KERAS_BACKEND": "jax", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+ENVIRONMENT = {"KERAS_BACKEND": "jax", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 CONTESTANTS = [
     *(("fnn", variant) for variant in ("step", "by-hand", "scan", "fit")),
     *(("torch", variant) for variant in ("eager", "compile")),
@@ -121,8 +121,11 @@ parser.add_argument(
     help="run a library in another interpreter",
 )
 parser.add_argument("--also", metavar="PATH", help="a second interpreter for fnn, with another JAX")
+parser.add_argument("--default-allocator", action="store_true", help="as users have it")
 parser.add_argument("--rounds", type=int, default=9)
 parser.add_argument("--seconds", type=float, default=0.3, help="the length of each turn")
 arguments = parser.parse_args()
+if not arguments.default_allocator:
+    ENVIRONMENT |= TUNED_ALLOCATOR
 for workload in arguments.workloads:
     race(workload, arguments)

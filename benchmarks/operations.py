@@ -90,7 +90,6 @@ def report(name: str, steps: int) -> None:
     state = fnn.TrainState.create(model, optimizer, jax.random.key(0))
     step = fnn.make_step(model, fnn.supervised(fnn.losses.cross_entropy), optimizer)
 
-
     def train(state, batch):
         return jax.lax.fori_loop(0, steps, lambda _, state: step(state, batch)[0], state)
 

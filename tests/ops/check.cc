@@ -80,7 +80,13 @@ Results convolution(const Threads& threads, Draw draw) {
 }
 
 Results pooling(const Threads& threads, Draw draw) {
-  const fnn::Windows windows = draw.windows(draw.among({2, 3}));
+  fnn::Windows windows = draw.windows(draw.among({2, 3}));
+  if (draw.below(2) == 0) {
+    for (fnn::Axis& axis : windows.axes) {
+      axis.stride = axis.window;
+      axis.output = fnn::ceil_div(axis.before + axis.size, axis.window);
+    }
+  }
   const Index channels = 3 * draw.width();
   const Array x = draw.floats(windows.batch * windows.pixels() * channels);
   const Array dy = draw.floats(windows.batch * windows.positions() * channels);

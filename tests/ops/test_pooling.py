@@ -32,12 +32,14 @@ def test_every_form_matches_fluid(name, case):
 
 
 @EACH_KERNEL
-@draws(20)
+@draws(30)
 def test_the_kernel_matches_the_definition_at_edge_sizes(form, seed):
     rng = np.random.default_rng(seed)
     rank, channels = 1 + seed % 3, rng.choice([1, 3, 7, 8, 9, 16, 17, 33, 70])
     window, stride = rng.integers(1, 5, rank), rng.integers(1, 4, rank)
     size = window + rng.choice([0, 1, 9] + [300] * (rank == 1) + [40] * (rank == 2), rank)
+    if seed % 5 < 2:  # each pixel in at most one window
+        stride, size = window, size // window * window
     x = np.float32(rng.integers(-3, 3, (rng.choice([1, 3]), *size, channels)))
     padding = [rng.integers(0, k, 2).tolist() for k in window]
     padded = np.pad(x, [(0, 0), *padding, (0, 0)], constant_values=-np.inf)

@@ -111,7 +111,7 @@ def test_fully_sharded_state_takes_a_quarter_and_is_never_whole():
         (fnn.models.LeNet(), (28, 28, 1)),
         (nn.Sequential(nn.Conv2d(64, 64, 3, padding=1), nn.GlobalAvgPool()), (8, 8, 64)),
     ],
-    ids=["banded and spectral", "winograd"],
+    ids=["narrow", "wide"],
 )
 @pytest.mark.parametrize("placed", [True, False])
 def test_the_tuned_lowerings_keep_the_batch_sharded(model, shape, placed):
