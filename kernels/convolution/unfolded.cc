@@ -1,4 +1,5 @@
-// Each window is a row of (cells, inputs) columns. Blocks of those rows are made as they are used.
+// Each window is a row of (cells, inputs) columns. Blocks of those rows are made as they are used,
+// or, without padding, are multiplied where they lie.
 #include <numeric>
 #include <vector>
 
@@ -43,7 +44,7 @@ class Unfolding {
 
   // Without padding, row i and column j of the unfolding are at `x + corners[i] + offsets[j]`.
   void find_corners(Range rows, Index* corners) const {
-    const auto [depth, height, width] = windows_.axes;
+    const Axis depth = windows_.axes[0], height = windows_.axes[1], width = windows_.axes[2];
     each_line(rows, [&](Range some, Corner corner) {
       const Index line = (corner.example * depth.size + corner.front) * height.size + corner.top;
       Index place = (line * width.size + corner.left) * channels_;
@@ -122,7 +123,7 @@ class Unfolding {
   // Calls `visit(place in the rows, place in the input, lanes)` for each vector within `pixels`.
   template <class Visit>
   FNN_INLINE void each_run(Range rows, Range pixels, const Visit& visit) const {
-    const auto [depth, height, width] = windows_.axes;
+    const Axis depth = windows_.axes[0], height = windows_.axes[1], width = windows_.axes[2];
     const Index step = width.stride * channels_, row = row_;
     each_line(rows, [=](Range some, Corner corner) FNN_INLINED {
       const Index count = some.size();
