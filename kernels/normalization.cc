@@ -11,7 +11,7 @@ namespace {
 // Two sums for each column. `add(rows, sums)` adds those of a few rows, which stay in cache.
 template <class Add>
 std::vector<double> sum_columns(const Threads& threads, Table table, const Add& add) {
-  const Index block = std::clamp<Index>(4096 / table.columns, 32, 256), size = 2 * table.columns;
+  const Index block = std::clamp<Index>(4096 / table.columns, 32, 64), size = 2 * table.columns;
   const Index parts = std::min(kMaxParts, ceil_div(table.rows, block));
   std::vector<std::vector<double>> sums(parts);
   threads.worth(16 * table.rows * table.columns).each(parts, [&](Index part) {
@@ -36,14 +36,6 @@ FNN_INLINE void down_columns(Table table, Range rows, Index column, const Visit&
 
 FNN_INLINE void prefetch_next_rows(const float* place, Table table, Range rows) {
   __builtin_prefetch(place + rows.size() * table.columns);
-}
-
-void add_widened(const float* terms, Index count, double* sums) {
-  for (Index i = 0; i < count; ++i) sums[i] += terms[i];
-}
-
-void narrow(const std::vector<double>& sums, float* to) {
-  for (const double sum : sums) *to++ = static_cast<float>(sum);
 }
 
 // What standardizes a row.

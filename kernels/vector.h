@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
+#include <vector>
 
 #include "threads.h"
 
@@ -172,6 +173,14 @@ class Lookahead {
 // Also writes zeros up to the end of the last vector.
 FNN_INLINE void copy_padded(const float* from, Index count, float* to) {
   each_vector(count, [&](Index i, auto lanes) { Whole::store(to + i, lanes.load(from + i)); });
+}
+
+inline void add_widened(const float* terms, Index count, double* sums) {
+  for (Index i = 0; i < count; ++i) sums[i] += terms[i];
+}
+
+inline void narrow(const std::vector<double>& sums, float* to) {
+  for (const double sum : sums) *to++ = static_cast<float>(sum);
 }
 
 // The sum of `term(i)` for each i below `count`, in four chains that do not wait for each other.

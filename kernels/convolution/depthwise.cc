@@ -60,16 +60,21 @@ void weight_gradient(const Threads& threads, const Convolution& conv, const floa
   const Index parts = std::min({all, kMaxParts, ceil_div(conv.rows(), 64)});
   const PartialSums sums(dw, conv.weights(), parts);
   threads.each(parts, [&](Index part) {
-    // Parts lie side by side, and threads would fight over their cache lines.
-    const Scratch total(conv.weights());
-    std::fill_n(total.data(), conv.weights(), 0.0F);
-    stencil.each(Range{0, all}.part(part, parts), [&](const Stretch& stretch) {
-      // So few pixels stay in the first cache from one tap to the next.
-      for (Index i = 0; i < stretch.count; i += 16) {
-        add_products(stretch, {i, std::min(i + 16, stretch.count)}, channels, x, dy, total.data());
-      }
+    // A long running sum loses precision, so it is moved to a wider one now and then.
+    std::vector<double> total(conv.weights());
+    const Scratch recent(conv.weights());
+    in_pieces(Range{0, all}.part(part, parts), 32, 1, [&](Range stretches) {
+      std::fill_n(recent.data(), conv.weights(), 0.0F);
+      stencil.each(stretches, [&](const Stretch& stretch) {
+        // So few pixels stay in the first cache from one tap to the next.
+        for (Index i = 0; i < stretch.count; i += 16) {
+          add_products(stretch, {i, std::min(i + 16, stretch.count)}, channels, x, dy,
+                       recent.data());
+        }
+      });
+      add_widened(recent.data(), conv.weights(), total.data());
     });
-    std::copy_n(total.data(), conv.weights(), sums.part(part));
+    narrow(total, sums.part(part));
   });
   sums.finish(threads);
 }

@@ -285,7 +285,7 @@ void weight_gradient(const Threads& threads, const Convolution& conv, const floa
     std::array<Index, kDepth> corners{};
     std::array<Index, kColumns> offsets{};
     unfolding.find_offsets(offsets.data());
-    in_pieces(rows, kDepth, 1, [&](Range block) {
+    const auto add_block = [&](Range block, bool add) {
       Right given{dy + block.first * conv.width() + first, conv.width()};
       // Rows that are far apart would evict each other, and the last cannot be read past its end.
       if (conv.width() > kClose || block.last * conv.width() + kLanes > conv.output_size()) {
@@ -295,8 +295,7 @@ void weight_gradient(const Threads& threads, const Convolution& conv, const floa
       Wanted wanted{pixels_of(conv, x, block.after()), outputs_of(conv, dy, block.after())};
       const auto times_given = [&](auto left) {
         multiply({columns.size(), block.size(), padded(outputs.size())}, left, given,
-                 {total.data(), row, block.first > rows.first},
-                 is_narrow(conv) ? &wanted : nullptr);
+                 {total.data(), row, add}, is_narrow(conv) ? &wanted : nullptr);
       };
       if (is_padded(conv.windows) || conv.channels() * conv.windows.axes[2].stride > kClose) {
         unfolding.gather(x, block, unfolded.data());
@@ -305,11 +304,18 @@ void weight_gradient(const Threads& threads, const Convolution& conv, const floa
         unfolding.find_corners(block, corners.data());
         times_given(Indexed{x, offsets.data(), corners.data()});
       }
+    };
+    // A long running sum loses precision, so it starts again now and then.
+    in_pieces(rows, 64 * kDepth, 1, [&](Range some) {
+      in_pieces(some, kDepth, 1, [&](Range block) { add_block(block, block.first > some.first); });
+      for (Index i = 0; i < columns.size(); ++i) {
+        float* to = sums.part(part) + (columns.first + i) * conv.width() + first;
+        each_vector(outputs.size(), [&](Index c, auto lanes) {
+          const Vec earlier = some.first > rows.first ? lanes.load(to + c) : Vec{};
+          lanes.store(to + c, earlier + Whole::load(total.data() + i * row + c));
+        });
+      }
     });
-    for (Index i = 0; i < columns.size(); ++i) {
-      float* to = sums.part(part) + (columns.first + i) * conv.width() + first;
-      std::copy_n(total.data() + i * row, outputs.size(), to);
-    }
   });
   sums.finish(threads);
 }

@@ -272,3 +272,12 @@ def test_a_long_moving_average_keeps_its_precision(form):
         assert_close(
             fnn.ops.conv(x, w, groups=3), np.full((1, 4, 3), 8000 * float(x[0, 0, 0]) ** 2)
         )
+
+
+@EACH_KERNEL
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_weights_gradient_keeps_its_precision_over_many_pixels(form, groups):
+    x, w = np.full((6, 1024, 1024, 2), 0.1, "f4"), np.ones((2, 2, 2 // groups, 2), "f4")
+    with using(form):
+        dw = jax.grad(lambda w: fnn.ops.conv(x, w, groups=groups).sum())(w)
+    assert_close(dw, np.full(w.shape, 6 * 1023**2 * float(x.flat[0])))
