@@ -132,11 +132,6 @@ FNN_INLINE void add_to(Lanes lanes, float* to, Vec vector) {
   lanes.store(to, lanes.load(to) + vector);
 }
 
-// Asks for floats in their order in memory, which is far faster than meeting them column by column.
-FNN_INLINE void prefetch(const float* values, Index count) {
-  for (Index i = 0; i < count; i += 16) __builtin_prefetch(values + i, 0, 2);
-}
-
 // Asks for what a pass through an array in its order will meet a little later.
 FNN_INLINE void prefetch_beyond(const float* place) { __builtin_prefetch(place + 512); }
 
