@@ -23,7 +23,7 @@ TRAIN = "-m", "fnn", "train", "mnist", "--set", "train.epochs=1"
 # Rounding noise grows under Adam and max pooling, so runs are compared after some plain steps.
 SHORT = *TRAIN, "--set", "train.max_steps=10", "--set", "optimizer.name=sgd"
 SHARDED = "--set", "parallel.placement=fully_sharded"
-OFTEN = "--set", "train.checkpoint_every=20"
+OFTEN = "--set", "train.checkpoint_every=10"
 ON_CPU = {"JAX_PLATFORMS": "cpu"}
 
 
@@ -137,6 +137,11 @@ def test_a_sharded_checkpoint_keeps_its_promises_and_restores_anywhere(tmp_path)
 @pytest.mark.slow
 def test_shares_disagreements_callbacks_and_failed_writes(tmp_path):
     together("-m", "tests.parallel.member", tmp_path, cwd=ROOT)
+
+
+@pytest.mark.slow
+def test_a_signal_during_any_exchange_stops_both_at_the_same_step():
+    together("-m", "tests.parallel.signalled", cwd=ROOT)
 
 
 def test_nothing_is_detected_or_exposed_unless_asked(monkeypatch):

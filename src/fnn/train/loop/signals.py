@@ -39,9 +39,13 @@ class Signals:
             raise self._group.agree(KeyboardInterrupt())
 
     def agree(self) -> int | None:
-        """The signal that any process of the group has received."""
-        self.received = next(filter(None, self._group.gather(self.received)), self.received)
-        return self.received
+        """The signal that any process of the group has received.
+
+        One that arrives during the exchange is not known to the others, and waits for the next.
+        """
+        if agreed := next(filter(None, self._group.gather(self.received)), None):
+            self.received = agreed
+        return agreed
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
@@ -69,7 +73,12 @@ class Signals:
                     self._previous[number] = signal.signal(number, self._handle)
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        self.restore_handlers()
+        if self.received and kind is None:  # it came after the last check
+            signal.raise_signal(self.received)
+
+    def restore_handlers(self) -> None:
         self._left.set()
         for number, handler in self._previous.items():
             signal.signal(number, handler)
@@ -116,7 +125,7 @@ def _keep_handlers_from_children() -> None:
 
     def in_child() -> None:
         for signals in _entered[::-1]:
-            signals.__exit__()
+            signals.restore_handlers()
         in_parent()
 
     if hasattr(os, "register_at_fork"):
