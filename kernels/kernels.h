@@ -15,6 +15,7 @@ struct Axis {
 
   Index span() const { return (window - 1) * dilation + 1; }
   Index start(Index position) const { return position * stride - before; }
+  bool sticks_out(Index start) const { return start < 0 || start + span() > size; }
 };
 
 // With fewer than three spatial axes, the leading ones have one cell.

@@ -20,7 +20,7 @@ struct Range {
   Index first = 0, last = 0;
 
   Index size() const { return last - first; }
-  Range after(Index gap = 0) const { return {last + gap, last + gap + size()}; }
+  Range after() const { return {last, last + size()}; }
   // Part `i` of `parts` nearly equal ones. Each but the last is a multiple of `unit`.
   Range part(Index i, Index parts, Index unit = 1) const {
     const Index units = ceil_div(size(), unit);

@@ -19,7 +19,7 @@ constexpr Index kClose = 64;
 
 bool is_padded(const Windows& windows) {
   return std::any_of(windows.axes.begin(), windows.axes.end(), [](const Axis& axis) {
-    return axis.before > 0 || axis.start(axis.output - 1) + axis.span() > axis.size;
+    return axis.before > 0 || axis.sticks_out(axis.start(axis.output - 1));
   });
 }
 
@@ -107,13 +107,11 @@ class Unfolding {
 
   // Zeroes the rows whose windows reach outside the input.
   void clear_padded(Range rows, float* unfolded) const {
-    const auto sticks_out = [&](std::size_t axis, Index start) {
-      return start < 0 || start + windows_.axes[axis].span() > windows_.axes[axis].size;
-    };
+    const Axis depth = windows_.axes[0], height = windows_.axes[1], width = windows_.axes[2];
     each_line(rows, [&](Range some, Corner corner) {
-      const bool whole_line = sticks_out(0, corner.front) || sticks_out(1, corner.top);
+      const bool whole_line = depth.sticks_out(corner.front) || height.sticks_out(corner.top);
       for (Index i = 0; i < some.size(); ++i, unfolded += row_) {
-        if (whole_line || sticks_out(2, corner.left + i * windows_.axes[2].stride)) {
+        if (whole_line || width.sticks_out(corner.left + i * width.stride)) {
           std::fill_n(unfolded, row_, 0.0F);
         }
       }
