@@ -5,26 +5,39 @@ from typing import TYPE_CHECKING
 
 from fnn import data, init, losses, metrics, moved, nn, ops, optim, parallel
 from fnn.core.context import Buffers, Context, Params
-from fnn.core.declarations import Buffer, param
-from fnn.core.effects import commit, is_training, next_key, unbind
-from fnn.core.errors import Error
-from fnn.core.module import Module, call, predict
-from fnn.core.paths import select
+from fnn.core.declarations import Buffer, Initializer, param
+from fnn.core.effects import commit, emit, emitted, global_step, is_training, next_key, unbind
+from fnn.core.errors import (
+    ArgumentError,
+    ClusterError,
+    DefinitionError,
+    EffectError,
+    Error,
+    ExtraError,
+    FileError,
+    FrozenError,
+    ShapeError,
+    TreeError,
+)
+from fnn.core.module import Module, as_layer, call, predict
+from fnn.core.paths import Selector, select
+from fnn.core.rewriting import paths_of
 from fnn.core.weighted import Weighted
 from fnn.nn.lora import add_lora, merge_lora
+from fnn.nn.parametrization import fold, parametrize, unfold
 from fnn.nn.summaries import summary
 from fnn.nn.surgery import capture, evaluating, replace, with_precision
 from fnn.store.checkpoints import Checkpoints
 from fnn.store.transferring import transfer
 from fnn.store.weights import load, save
-from fnn.train.loop import evaluate, fit, iterate
+from fnn.train.loop import evaluate, fit, iterate, predict_batches
 from fnn.train.loop.failures import Diverged, Interrupted
-from fnn.train.reporting.callbacks import EarlyStopping, Every
+from fnn.train.reporting.callbacks import Callback, EarlyStopping, Every
 from fnn.train.reporting.events import TensorBoard
 from fnn.train.reporting.history import History
 from fnn.train.reporting.run import Run
 from fnn.train.step import apply_gradients, compute_gradients, make_step
-from fnn.train.step.objectives import supervised
+from fnn.train.step.objectives import Objective, supervised
 from fnn.train.step.state import TrainState
 
 if TYPE_CHECKING:
@@ -46,33 +59,51 @@ moved.install()
 __version__ = "0.1.0"
 
 __all__ = [
+    "ArgumentError",
     "Buffer",
     "Buffers",
+    "Callback",
     "Checkpoints",
+    "ClusterError",
     "Context",
+    "DefinitionError",
     "Diverged",
     "EarlyStopping",
+    "EffectError",
     "Error",
     "Every",
+    "ExtraError",
+    "FileError",
+    "FrozenError",
     "History",
+    "Initializer",
     "Interrupted",
     "Module",
+    "Objective",
     "Params",
     "Run",
+    "Selector",
+    "ShapeError",
     "TensorBoard",
     "TrainState",
+    "TreeError",
     "Weighted",
     "add_lora",
     "apply_gradients",
+    "as_layer",
     "call",
     "capture",
     "commit",
     "compute_gradients",
     "data",
+    "emit",
+    "emitted",
     "evaluate",
     "evaluating",
     "export",
     "fit",
+    "fold",
+    "global_step",
     "init",
     "interop",
     "is_training",
@@ -89,7 +120,10 @@ __all__ = [
     "optim",
     "parallel",
     "param",
+    "parametrize",
+    "paths_of",
     "predict",
+    "predict_batches",
     "replace",
     "save",
     "select",
@@ -97,5 +131,6 @@ __all__ = [
     "supervised",
     "transfer",
     "unbind",
+    "unfold",
     "with_precision",
 ]

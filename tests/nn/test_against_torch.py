@@ -21,6 +21,7 @@ import pytest
 import fnn
 from fnn import losses, nn
 from fnn.interop import from_torch, to_torch
+from tests import outsider
 from tests.support import assert_close, normal
 
 ANSWERS = os.environ.get("FNN_TORCH_ANSWERS")
@@ -28,6 +29,7 @@ RECORDED = bool(ANSWERS) and not importlib.util.find_spec("torch")
 torch = mock.MagicMock() if RECORDED else pytest.importorskip("torch")
 T, F = torch.nn, torch.nn.functional
 ASKED = collections.Counter()
+MODES = {"reflect": T.ReflectionPad2d, "replicate": T.ReplicationPad2d, "circular": T.CircularPad2d}
 
 
 def channels_last(module, x):
@@ -103,6 +105,7 @@ def ids(value):
         (nn.Softmax(), T.Softmax(-1)),
         (nn.LogSoftmax(), T.LogSoftmax(-1)),
         (nn.Dropout(0.0), T.Dropout(0.0)),
+        (nn.PReLU(), T.PReLU()),
         (nn.Linear(6, 4), T.Linear(6, 4)),
         (nn.LayerNorm(6), T.LayerNorm(6)),
         (nn.LayerNorm(6, bias=False), T.LayerNorm(6, bias=False)),
@@ -128,6 +131,7 @@ def test_layers_on_the_last_axis(layer, twin):
         ("Conv", (4, 6, 3), {"stride": 2, "padding": 1}),
         ("Conv", (4, 6, 2), {"dilation": 2, "groups": 2, "bias": False}),
         ("Conv", (4, 8, 3), {"groups": 4, "padding": 1}),
+        *(("Conv", (4, 2, 3), {"padding": 2, "padding_mode": mode}) for mode in MODES),
         ("ConvTranspose", (4, 6, 2), {"stride": 2}),
         ("ConvTranspose", (4, 6, 3), {"stride": 2, "padding": 1, "output_padding": 1}),
         (
@@ -165,6 +169,99 @@ def test_windowed_layers(name, arguments, options, rank):
 @pytest.mark.parametrize("train", [True, False])
 def test_layers_on_images_with_ties(layer, twin, train):
     compare(layer, twin, normal(2, 5, 7, 4).round(), theirs=channels_last, train=train)
+
+
+@pytest.mark.parametrize(
+    ("layer", "twin"),
+    [
+        (nn.PReLU(4), T.PReLU(4)),
+        (nn.InstanceNorm(4), T.InstanceNorm2d(4)),
+        (nn.InstanceNorm(4, affine=True), T.InstanceNorm2d(4, affine=True)),
+        (nn.Sequential(outsider.Norm(4)), T.Sequential(T.BatchNorm2d(4))),
+        (nn.Pad(1), T.ZeroPad2d(1)),
+        *(
+            (nn.Pad([(4, 0), (1, 2)], mode=mode), twin((1, 2, 4, 0)))
+            for mode, twin in MODES.items()
+        ),
+        (nn.Resize((8, 3)), T.Upsample((8, 3))),
+        (nn.Upsample(2, method="cubic"), T.Upsample(scale_factor=2, mode="bicubic")),
+        *(
+            (
+                nn.Resize(size, method=method, align_corners=corners),
+                T.Upsample(size, mode=f"bi{method}", align_corners=corners),
+            )
+            for size in [(8, 3), (1, 7)]
+            for method in ("linear", "cubic")
+            for corners in (False, True)
+        ),
+    ],
+    ids=ids,
+)
+def test_padding_resizing_and_more_on_images(layer, twin):
+    compare(layer, twin, normal(2, 5, 7, 4), theirs=channels_last)
+
+
+@pytest.mark.parametrize(
+    ("layer", "twin"),
+    [(nn.ChannelDropout(0.25), T.Dropout2d(0.25)), (nn.DropPath(0.25), None)],
+    ids=ids,
+)
+def test_dropping_channels_and_examples(layer, twin):
+    """The masks differ, so the share of the zeros and of the rest are compared."""
+
+    def shares(y):
+        return (y == 0).all(-2).all(-2), (abs(y - 1 / 0.75) < 1e-6).all(-2).all(-2)
+
+    def theirs(m, x):
+        # Stochastic depth is channel dropout with a single channel.
+        return channels_last(m, x) if twin else m(x.flatten(1, 2)[:, None]).reshape(x.shape)
+
+    x = np.ones((2000, 2, 2, 3), "f4")
+    expected = ask(twin or T.Dropout2d(0.25), [x], theirs, True)[1]
+    got = np.asarray(layer.run({}, fnn.Context(train=True, key=jax.random.key(0)), x)[0])
+    for ours, wanted in zip(shares(got), shares(expected), strict=True):
+        assert [ours.mean(), ours.all(1).mean()] == pytest.approx(
+            [wanted.mean(), wanted.all(1).mean()], abs=0.04
+        )
+
+
+@pytest.mark.parametrize("size", [(4, 3), (9, 20)])
+def test_a_resized_crop_is_an_antialiased_resize_of_its_box(size):
+    def theirs(_, x):
+        box = x[:, :, 2:14].movedim(-1, 1)
+        return F.interpolate(box, size, mode="bilinear", antialias=True).movedim(1, -1)
+
+    compare(
+        nn.RandomResizedCrop(size), T.Identity(), normal(2, 9, 16, 3), theirs=theirs, train=False
+    )
+
+
+@pytest.mark.parametrize("kind", ["WeightNorm", "SpectralNorm"])
+@pytest.mark.parametrize("train", [True, False])
+def test_parametrizations(kind, train):
+    class Twinned(getattr(nn, kind)):
+        torch_convention = fnn.interop.TorchConvention(
+            names={"scale": "original0", "u": "0._u", "v": "0._v"},
+            layouts={"scale": lambda g: g[:, None, None], "v": lambda v: v.reshape(3, 4).T.ravel()},
+        )
+
+    torch.manual_seed(0)
+    wrap = getattr(
+        T.utils.parametrizations, "weight_norm" if kind == "WeightNorm" else "spectral_norm"
+    )
+    names = {
+        "weight_parametrization": "parametrizations.weight",
+        "weight": "parametrizations.weight.original" + "1" * (kind == "WeightNorm"),
+    }
+    layer = fnn.parametrize(nn.Conv1d(4, 5, 3), "weight", Twinned)
+    compare(
+        layer,
+        wrap(T.Conv1d(4, 5, 3)),
+        normal(2, 6, 4),
+        theirs=channels_last,
+        train=train,
+        names=names,
+    )
 
 
 def test_a_linear_after_flatten_has_its_rows_reordered():
@@ -241,6 +338,24 @@ def test_recurrent_layers_with_lengths_and_a_given_state(name, both):
     layer = getattr(nn, name)(4, 6, bidirectional=both)
     twin = getattr(T, name)(4, 6, batch_first=True, bidirectional=both)
     compare(layer, twin, normal(3, 5, 4), normal(parts, 1 + both, 3, 6), theirs=theirs, ours=ours)
+
+
+@pytest.mark.parametrize("name", ["LSTM", "RNN"])
+def test_stacks_of_built_in_cells_and_of_ones_own(name):
+    lengths = np.array([3, 5, 1])
+
+    def theirs(m, x):
+        y, end = m(T.utils.rnn.pack_padded_sequence(x, torch.tensor(lengths), True, False))
+        end = torch.stack(end, 1) if name == "LSTM" else end
+        return torch.cat([T.utils.rnn.pad_packed_sequence(y, True)[0].ravel(), end.ravel()])
+
+    def ours(m, x):
+        return jnp.concatenate([*map(jnp.ravel, jax.tree.leaves(m(x, lengths=lengths)))])
+
+    cell = nn.LSTMCell if name == "LSTM" else outsider.Cell
+    layer = nn.StackedRNN(*(nn.RNN(cell(width, 3), bidirectional=True) for width in (4, 6)))
+    twin = getattr(T, name)(4, 3, 2, batch_first=True, bidirectional=True)
+    compare(layer, twin, normal(3, 5, 4), theirs=theirs, ours=ours)
 
 
 def test_recurrent_cells():

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 
+import fnn
 from fnn import nn
 from tests.support import training
 
@@ -29,3 +30,19 @@ def test_each_image_gets_each_choice_equally_often_in_training_alone(layer, choi
     counts = collections.Counter(image.tobytes() for image in np.asarray(changed))
     assert counts == pytest.approx({c.tobytes(): 3600 / len(choices) for c in choices}, abs=100)
     assert np.array_equal(layer.apply({}, IMAGE[None])[0], evaluated)
+
+
+def test_resized_crops_have_the_areas_and_ratios_that_are_asked_for():
+    rows, columns = np.indices((200, 300), "f4")
+    images = np.broadcast_to(np.stack([rows, columns], -1), (64, 200, 300, 2))
+    layer = fnn.nn.RandomResizedCrop(8, scale=(0.1, 0.3), ratio=(0.5, 1))
+    y = np.asarray(layer.run({}, fnn.Context(train=True, key=jax.random.key(0)), images)[0])
+    height, width = (8 * (y[:, 4, 4] - y[:, 3, 3])).T
+    for values, (low, high) in [
+        (height * width / 60_000, layer.scale),
+        (width / height, layer.ratio),
+    ]:
+        assert [values.min(), values.max()] == pytest.approx([low, high], rel=0.1)
+    corners = (y[:, 4, 4] + y[:, 3, 3]) / 2 + 0.5 - np.stack([height, width], 1) / 2
+    room = [200, 300] - np.stack([height, width], 1)
+    assert -0.02 < (corners / room).min() < 0.1 and 0.9 < (corners / room).max() < 1.02

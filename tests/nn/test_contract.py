@@ -11,6 +11,8 @@ import pytest
 
 import fnn
 from fnn import nn
+from fnn.core.rewriting import modules
+from tests import outsider
 from tests.support import KEY, assert_close, assert_identical, normal, stateful_net, training
 
 ANY = None  # the layer takes every shape
@@ -22,13 +24,26 @@ LAYERS = [
     *((kind(), V, ANY) for kind in (nn.Tanh, nn.Softmax, nn.LogSoftmax, nn.Identity)),
     (nn.Dropout(0.5), V, ANY),
     (nn.RandomCrop((4, 5), padding=1), I, S),
+    (nn.ChannelDropout(0.5), I, (3,)),
+    (nn.DropPath(0.25), S, (3,)),
+    (nn.PReLU(4), S, WIDE),
     (nn.RandomFlip(), I, S),
+    (nn.RandomResizedCrop((4, 3)), I, S),
+    (nn.Pad([(2, 1)], mode="reflect"), S, (3, 2, 4)),
     (nn.Flatten(), I, (3,)),
     (nn.Linear(4, 2), V, WIDE),
     (nn.Embedding(6, 4), (3, 5), (3, 5)),  # given floats
     (nn.Conv1d(4, 4, 3, groups=4), S, WIDE),
     (nn.Conv2d(4, 2, 3, stride=2, padding="SAME"), I, WIDE),
     (nn.Conv3d(4, 2, 2), D, WIDE),
+    (
+        fnn.parametrize(
+            nn.Conv1d(4, 2, 3, padding="SAME", padding_mode="circular"), "weight", nn.WeightNorm
+        ),
+        S,
+        WIDE,
+    ),
+    (fnn.parametrize(nn.Linear(4, 2), "weight", nn.SpectralNorm), V, WIDE),
     (nn.ConvTranspose1d(4, 2, 3, stride=2, groups=2), S, WIDE),
     (nn.ConvTranspose2d(4, 2, 3, stride=2, padding="SAME"), I, WIDE),
     (nn.ConvTranspose3d(4, 2, 2, stride=2), D, WIDE),
@@ -44,6 +59,9 @@ LAYERS = [
     (nn.AdaptiveMaxPool(2), I, V),
     (nn.Upsample(2), S, V),
     (nn.Upsample((2, 3), method="linear"), I, S),
+    (nn.Resize((7, 3), method="cubic", align_corners=True), I, S),
+    (nn.InstanceNorm(4, affine=True), I, V),
+    (outsider.Norm(4), I, WIDE),
     (nn.BatchNorm(4), I, WIDE),
     (nn.LayerNorm(4), S, WIDE),
     (nn.RMSNorm(4), S, WIDE),
@@ -54,6 +72,8 @@ LAYERS = [
     (nn.GRUCell(4, 3), V, WIDE),
     (nn.LSTM(4, 3), S, (3, 5, 7)),
     (nn.GRU(4, 3, bidirectional=True), S, V),
+    (nn.RNN(outsider.Cell(4, 3), bidirectional=True), S, V),
+    (nn.StackedRNN(nn.GRU(4, 3), nn.LSTM(3, 3), dropout=0.25), S, V),
     (stateful_net(), S, WIDE),
     (nn.Remat(stateful_net()), S, WIDE),
     (nn.Repeat(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm(4), nn.Dropout(0.25)), 2), S, WIDE),
@@ -73,7 +93,8 @@ def setup(layer, shape):
 
 def test_every_public_layer_is_listed():
     public = {value for value in map(vars(nn).get, nn.__all__) if issubclass(value, fnn.Module)}
-    assert {type(layer) for layer, *_ in LAYERS} == public
+    between = (m for layer, *_ in LAYERS for path, m in modules(layer) if "parametrization" in path)
+    assert {*map(type, between), *(type(row[0]) for row in LAYERS)} - {outsider.Norm} == public
 
 
 @EACH

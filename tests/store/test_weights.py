@@ -150,7 +150,8 @@ def test_a_missing_file_and_a_newer_format_say_so(path, monkeypatch):
     with pytest.raises(OSError, match="does not exist"):
         fnn.load(path)
     with monkeypatch.context() as patch:
-        patch.setattr(headers, "VERSION", 2)
+        write = headers.write
+        patch.setattr(headers, "write", lambda fields: write({**fields, "version": 3}))
         fnn.save(path, {})
-    with pytest.raises(OSError, match="format version 2; upgrade fnn"):
+    with pytest.raises(OSError, match="format version 3; upgrade fnn"):
         fnn.load(path)

@@ -158,7 +158,7 @@ class Loader:
         ({"callbacks": [fnn.EarlyStopping("los")]}, "cannot stop on 'los'.*Did you mean 'loss'"),
         ({"callbacks": [fnn.Every(2, fnn.EarlyStopping())]}, "no validation"),
         ({"callbacks": [fnn.EarlyStopping("val_los")], "validation": [ONES]}, "mean 'val_loss'"),
-        ({"callbacks": [fnn.EarlyStopping("val_f1")], "validation": Loader()}, "stop on 'val_f1'"),
+        ({"callbacks": [fnn.EarlyStopping("val_l1")], "validation": Loader()}, "stop on 'val_l1'"),
         ({"keep_best": "val_loss"}, "cannot keep_best by 'val_loss'.*no validation"),
         ({"validation": [np.ones((8, 2))]}, "Linear"),
         ({"validation": []}, "validation has no batches"),

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import warnings
 from collections.abc import Iterable
 
 from fnn.core.errors import ArgumentError, nearest
@@ -34,3 +35,12 @@ def check_direction(metric: str | None, mode: str) -> None:
     check_choice("mode", mode, ["min", "max"])
     if mode == "min" and (metric or "").endswith("accuracy"):
         raise ArgumentError(f"a lower {metric} is worse; pass mode='max'")
+    if mode == "min" and is_score(metric or ""):
+        warnings.warn(
+            f"this keeps {metric} low. If higher is better, pass mode='max'.", stacklevel=4
+        )
+
+
+def is_score(metric: str) -> bool:
+    """Whether this is the name of a metric of fnn's in which higher is better."""
+    return metric.removeprefix("val_") in ("f1", "precision", "recall", "auc", "r2")

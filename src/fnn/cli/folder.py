@@ -21,8 +21,8 @@ from fnn.core.paths import Tree
 from fnn.files import local, replacing, sweep, write_text
 from fnn.optim import averaging
 from fnn.optim.search import find
-from fnn.store import container, shards
-from fnn.store.checkpoints import Checkpoints
+from fnn.store import container
+from fnn.store.checkpoints import Checkpoints, sweep_parts
 from fnn.train.reporting.history import History
 from fnn.train.step.state import TrainState
 
@@ -85,7 +85,7 @@ class RunFolder:
         """Delete the results that fnn wrote here, and nothing else."""
         for path in (c.path for c in Checkpoints(self.checkpoint_folder).listing()):
             path.unlink()
-        shards.sweep(self.checkpoint_folder)
+        sweep_parts(self.checkpoint_folder)
         events = self.events_folder.glob("events.out.tfevents.*.fnn")
         for path in (self.metrics_file, self.weights_file, self.curves_file, *events):
             path.unlink(missing_ok=True)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from fnn.core.dtypes import Precision, cast_floats, narrowed, to_array
+from fnn.core.emissions import Emissions
 from fnn.core.errors import EffectError, Error, ShapeError
 from fnn.core.keys import check_key, fold
 from fnn.core.paths import describe, join
@@ -31,12 +32,18 @@ class Frame:
         buffers: dict[str, jax.Array],
         outer: "Binding | None",
         taps: Taps | None,
+        step: jax.typing.ArrayLike | None,
     ) -> None:
         self.key = key
+        self.step: jax.typing.ArrayLike | None = (
+            outer.frame.step if step is None and outer else step
+        )
         self.buffers = buffers
         self.outer = outer
         self.taps: Taps | None = taps or (outer.frame.taps if outer else None)
+        self.emissions = Emissions()
         self.open = True
+        self.called = False
         self.loans: dict[Binding, jax.Array | None] = {}
         self.cached_reads: set[str] = set()
         self._trace = trace_state()
@@ -77,6 +84,7 @@ class Binding:
         self.running = False
         self.path: str = join(parent.path, name) if parent else ""
         self.params: dict[str, jax.Array] = {}
+        self.derived: dict[str, jax.Array] = {}  # what the layer sees of parametrized ones
         self._children: list[Binding] = []
         self._restart(None)
         if parent:
@@ -99,7 +107,7 @@ class Binding:
 
     def parameter(self, name: str) -> jax.Array:
         """One of the module's own parameters, in the type that it computes in."""
-        array = self.params[name]
+        array = self.derived.get(name, self.params[name])
         if self.precision and not self.module._fnn_keeps_precision:
             array = cast_floats(array, self.precision.compute)
         return array
@@ -133,11 +141,17 @@ class Binding:
         finally:
             self.running = False
 
+    def rewind(self) -> None:
+        """Go back to the keys of the first call, which parametrizations have run before."""
+        self._restart(None)
+        self.frame.called = False
+
     def enter(self) -> None:
         """Begin a call of this module, on a key that no earlier call has used."""
         if self._used:
             self._advance()
         self._mark_used()
+        self.frame.called = True
 
     def finish(self) -> None:
         """Leave the root on a key for the next call. One that it adopted last is that already."""

@@ -6,16 +6,17 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, ParamSpec, Protocol, Self, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from fnn.core import fields, reprs
+from fnn.core import fields, parametrized, reprs
 from fnn.core.binding import Binding, Frame
 from fnn.core.context import Buffers, Context, Params
 from fnn.core.declarations import BoundBuffer, Buffer, Declaration, Param, create_all, is_random
-from fnn.core.dtypes import cast_floats, to_arrays
-from fnn.core.errors import ArgumentError, DefinitionError, EffectError, FrozenError
+from fnn.core.dtypes import Precision, cast_floats, to_arrays
+from fnn.core.errors import ArgumentError, DefinitionError, EffectError, FrozenError, ShapeError
 from fnn.core.keys import check_key
-from fnn.core.paths import check_leaves, flatten, join, nest
+from fnn.core.paths import check_leaves, describe, flatten, join, nest
 from fnn.core.settings import Settings
 from fnn.core.taps import Tap, Taps
 
@@ -37,6 +38,9 @@ class Module:
     Assign children, `fnn.param`s, `fnn.Buffer`s and settings in `__init__`, and compute in
     `__call__`. Once `__init__` returns, the module is frozen (its lists become tuples), hashable,
     equal by value and picklable.
+
+    A class declared as `class Norm(fnn.Module, keeps_precision=True)` gets its own parameters as
+    they are stored, where `fnn.with_precision` would cast them to the type of the computation.
 
     >>> class Net(fnn.Module):
     ...     def __init__(self, width):
@@ -61,12 +65,13 @@ class Module:
     _fnn_declared: dict[str, Declaration]
     _fnn_identity: tuple[int, object] | None
     _fnn_settings: Settings
-    # For fnn's own subclasses: see core/wrapper.py, and fnn.with_precision.
-    _fnn_wraps: ClassVar[bool] = False
+    _fnn_wraps: ClassVar[bool] = False  # see core/wrapper.py
     _fnn_keeps_precision: ClassVar[bool] = False
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, keeps_precision: bool | None = None, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        if keeps_precision is not None:
+            cls._fnn_keeps_precision = keeps_precision
         _refuse_custom_equality(cls)
         owner = next((base for base in cls.__mro__ if "__call__" in vars(base)), None)
         if owner and (owner is cls or not issubclass(owner, Module)):  # its own, or a mixin's
@@ -90,7 +95,10 @@ class Module:
 
     def init(self, key: jax.Array, /) -> Params:
         """Fresh parameters. Each depends on `key` and on its own path alone."""
-        return _create(self, Param, check_key(key))
+        arrays = create_all(declared(self, Param), check_key(key))
+        for site in parametrized.sites(self):
+            arrays |= parametrized.inverted(site, arrays[site.path])
+        return nest(arrays)
 
     def init_buffers(self, /, key: jax.Array | None = None) -> Buffers:
         """Fresh buffers; `{}` for a model without any.
@@ -106,7 +114,8 @@ class Module:
                 "that were trained with, state.buffers, or pass a key.",
                 stacklevel=2,
             )
-        return _create(self, Buffer, jax.random.key(0) if key is None else check_key(key))
+        key = jax.random.key(0) if key is None else check_key(key)
+        return nest(create_all(declared(self, Buffer), key))
 
     def apply(self: Model[P, R], params: Params, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Call the model in evaluation mode. A model with buffers needs `fnn.predict`."""
@@ -221,10 +230,12 @@ def bind_and_run(
     hint = "" if buffers else " (start from model.init_buffers(key))"
     check_leaves(declared(model, Buffer), buffers, f"the buffers do not fit {name}{hint}")
 
-    frame = Frame(ctx.key, to_arrays(buffers), outer or model._fnn_binding, taps)
+    frame = Frame(ctx.key, to_arrays(buffers), outer or model._fnn_binding, taps, ctx.step)
     root = Binding(unbound(model), frame, None, "", ctx.train)
     try:
-        result = fn(_bind(root, to_arrays(arrays)))
+        bound = _bind(root, to_arrays(arrays))
+        root.rewind()
+        result = fn(bound)
     finally:
         frame.open = False
     for binding in frame.loans:
@@ -234,7 +245,11 @@ def bind_and_run(
             layer=binding.label,
         )
     root.finish()
-    return result, Context(train=ctx.train, key=root.key(), buffers=nest(frame.buffers))
+    if frame.outer:
+        above = frame.outer.frame
+        above.emissions.absorb(frame.emissions, above.in_transform())
+    after = Context(train=ctx.train, key=root.key(), buffers=nest(frame.buffers), step=ctx.step)
+    return result, after
 
 
 def check_context(ctx: Context) -> Context:
@@ -254,12 +269,10 @@ def declared(module: Any, kind: type[Declaration]) -> dict[str, Declaration]:
     return {path: item for path, item in module._fnn_declared.items() if isinstance(item, kind)}
 
 
-def _create(module: Module, kind: type[Declaration], key: jax.Array) -> dict[str, Any]:
-    return nest(create_all(declared(module, kind), key))
-
-
 def _bind(binding: Binding, params: dict[str, jax.Array]) -> Module:
     def bind_item(name: str, item: Any) -> Any:
+        if name in between:
+            return between[name]
         if isinstance(item, Module) and not module._fnn_wraps:
             return _bind(Binding(item, binding.frame, binding, name, binding.train), params)
         if isinstance(item, Param):
@@ -268,7 +281,26 @@ def _bind(binding: Binding, params: dict[str, jax.Array]) -> Module:
 
     module: Module = binding.module
     binding.params = {path: params[join(binding.path, path)] for path in declared(module, Param)}
+    between = dict(_derive(binding, name, params) for name in module._fnn_settings.parametrized)
     return _bound_copy(binding, fields.transform(vars(module), bind_item))
+
+
+def _derive(binding: Binding, name: str, params: dict[str, jax.Array]) -> tuple[str, Module]:
+    """Run the parametrization of `name`, and return its attribute and the bound module."""
+    home, stored = parametrized.attribute_for(name), binding.params[name]
+    inner = Binding(vars(binding.module)[home], binding.frame, binding, home, binding.train)
+    dtype = jnp.promote_types(stored.dtype, jnp.float32)
+    if inner.precision:
+        dtype = jnp.promote_types(dtype, inner.precision.compute)
+        inner.precision = Precision(inner.precision.params, dtype, dtype)
+    bound = _bind(inner, params)
+    weight = bound(stored.astype(dtype))
+    if getattr(weight, "shape", None) != stored.shape:
+        raise ShapeError(
+            f"must return {describe(stored)}; got {describe(weight)}", layer=inner.label
+        )
+    binding.derived[name] = weight if binding.precision else weight.astype(stored.dtype)
+    return home, bound
 
 
 def _bound_copy(binding: Binding, attributes: Mapping[str, Any]) -> Module:
@@ -360,7 +392,19 @@ def _freezing(init: Callable[..., None]) -> Callable[..., None]:
 
 
 def as_layer(method: Callable[Concatenate[M, P], R]) -> Callable[Concatenate[M, P], R]:
-    """Make a method a call of its layer, with keys, precision, taps and errors that name it."""
+    """Decorate a method, so that calling it is a call of its layer, as `__call__` is.
+
+    Its float arguments and results then follow `fnn.with_precision`, `fnn.capture` and
+    `fnn.summary` see its result, and an error inside it names the layer.
+
+    >>> class Autoencoder(fnn.Module):
+    ...     @fnn.as_layer
+    ...     def encode(self, x):
+    ...         return x.dtype.name
+    >>> model = fnn.with_precision(Autoencoder(), compute=jnp.bfloat16)
+    >>> fnn.call(Autoencoder.encode, model, {}, fnn.Context(train=False), jnp.ones(2))[0]
+    'bfloat16'
+    """
 
     @functools.wraps(method)
     def layer_call(self: M, /, *args: P.args, **kwargs: P.kwargs) -> R:

@@ -13,6 +13,10 @@ Tree: TypeAlias = Any
 Selector: TypeAlias = str | Sequence[str]
 
 
+class MayBeEmpty(str):
+    """A glob for a layer that is known to hold no parameters, and so need not match any."""
+
+
 def join(*parts: str) -> str:
     return "/".join(part for part in parts if part)
 
@@ -85,13 +89,15 @@ def choose(paths: Iterable[str], selector: Selector) -> list[str]:
     """The paths that `selector` picks, in their given order."""
     paths = list(paths)
     patterns = [selector] if isinstance(selector, str) else selector
-    if not (isinstance(patterns, Sequence) and patterns and all(type(p) is str for p in patterns)):
+    if not (
+        isinstance(patterns, Sequence) and patterns and all(isinstance(p, str) for p in patterns)
+    ):
         raise ArgumentError(f"a selector is a glob such as '**/bias', or a list; got {selector!r}")
     chosen = set(paths) if patterns[0].startswith("!") else set()
     for pattern in patterns:
         glob = pattern.removeprefix("!")
         found = {path for path in paths if _depths(glob, path)}
-        if not found:
+        if not found and not isinstance(pattern, MayBeEmpty):
             hint = f"The nearest are {nearest(glob, paths, 3)}." if paths else "There are none."
             raise ArgumentError(f"the selector {pattern!r} matches no path. {hint}")
         chosen = chosen | found if glob == pattern else chosen - found

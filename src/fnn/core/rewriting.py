@@ -1,13 +1,15 @@
 """Walking a tree of modules, and making changed copies of it."""
 
 import dataclasses
+import glob
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from fnn.core import fields
-from fnn.core.declarations import Param
+from fnn.core.declarations import Declaration, Param
+from fnn.core.errors import ArgumentError
 from fnn.core.module import Module, declared, unbound
-from fnn.core.paths import Selector, choose, join
+from fnn.core.paths import MayBeEmpty, Selector, choose, join
 
 M = TypeVar("M", bound=Module)
 
@@ -25,6 +27,36 @@ def modules(model: Module, path: str = "") -> Iterator[tuple[str, Module]]:
     yield path, model
     for name, child in children(unbound(model)):
         yield from modules(child, join(path, name))
+
+
+def own_declarations(module: Module) -> dict[str, Declaration]:
+    """The parameters and buffers that are no child's."""
+    items = fields.walk(vars(module))
+    return {join(*names): item for names, item in items if isinstance(item, Declaration)}
+
+
+def paths_of(model: Module, *kinds: type[Module], negated: bool = False) -> list[str]:
+    """The paths of the layers of these classes or their subclasses, parents first: a selector.
+
+    Args:
+        model: Where to look. If it is itself of such a class, its path is "**".
+        kinds: Classes of modules.
+        negated: Begin each path with "!", so that it takes the layer out of a selection.
+
+    >>> block = fnn.nn.TransformerBlock(8, 2)
+    >>> fnn.paths_of(block, fnn.nn.LayerNorm)
+    ['norm1', 'norm2']
+    >>> decayed = ["!**/bias", *fnn.paths_of(block, fnn.nn.LayerNorm, negated=True)]
+    >>> optimizer = optax.adamw(1e-3, weight_decay=0.1, mask=fnn.optim.mask(decayed))
+    """
+    if not kinds or not all(isinstance(kind, type) and issubclass(kind, Module) for kind in kinds):
+        raise ArgumentError(f"expected classes, such as fnn.nn.LayerNorm; got {kinds!r:.80}")
+    globs: dict[str, str] = {}
+    for path, layer in modules(model):
+        if isinstance(layer, kinds):
+            kind = str if declared(layer, Param) else MayBeEmpty
+            globs.setdefault(path, kind("!" * negated + (glob.escape(path) or "**")))
+    return [*globs.values()]
 
 
 def subtrees(model: Module, selector: Selector | None) -> set[str]:
@@ -58,6 +90,17 @@ def rewrite(module: Module, fn: Callable[[str, Module], Module | None], path: st
         return rewrite(item, fn, path if module._fnn_wraps else join(path, name))
 
     return rebuilt(module, fields.transform(vars(unbound(module)), visit))
+
+
+def rewrite_upwards(model: M, fn: Callable[[str, Module], Module], path: str = "") -> M:
+    """A copy with `fn(path, layer)` in each layer's place, children first."""
+
+    def visit(name: str, item: Any) -> Any:
+        if not isinstance(item, Module):
+            return item
+        return rewrite_upwards(item, fn, path if model._fnn_wraps else join(path, name))
+
+    return cast(M, fn(path, rebuilt(model, fields.transform(vars(unbound(model)), visit))))
 
 
 def rewrite_at(model: M, paths: Collection[str], fn: Callable[[Module], Module]) -> M:

@@ -1,4 +1,4 @@
-"""What `fnn.evaluating` and `fnn.with_precision` have set on a module."""
+"""What `fnn.evaluating`, `fnn.with_precision` and `fnn.parametrize` have set on a module."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -7,15 +7,19 @@ from typing import Any, Self
 from fnn.core.dtypes import Precision
 
 # In a pickle, the settings lie among the attributes under these names.
-_PICKLED = {"_fnn_evaluating": "evaluating", "_fnn_precision": "precision"}
+_PICKLED = {f"_fnn_{name}": name for name in ("evaluating", "precision", "parametrized")}
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """They hold for the module and all below it, unless a part has a precision of its own."""
+    """The first two hold for the module and all below it, unless a part has its own precision.
+
+    `parametrized` names those of its own parameters that it sees through a module.
+    """
 
     evaluating: bool = False
     precision: Precision | None = None
+    parametrized: tuple[str, ...] = ()
 
     def added_to(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
         own = {key: getattr(self, field) for key, field in _PICKLED.items()}

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from fnn.core.context import Context, Params
 from fnn.core.effects import binding_of, commit, lend
+from fnn.core.emissions import Source
 from fnn.core.errors import ArgumentError
 from fnn.core.module import Module, as_layer, bind_and_run
 from fnn.core.taps import Stack, Tap, Taps
 
-# From (parameters, context, arguments) to (result, context, the outputs of tapped layers).
+# From (parameters, context, arguments) to (result, context, the tapped and the emitted values).
 Pure: TypeAlias = Callable[..., tuple[Any, Context, list[Any]]]
 Transform: TypeAlias = Callable[[Pure, Params, Context], tuple[Any, Context, list[Any]]]
 
@@ -34,20 +35,27 @@ class Wrapper(Module):
         binding = binding_of(self)
         outer = binding.frame.taps
         names: list[Tap] = []
+        sources: list[Source] = []
+
+        def emitting(bound: Module, *args: Any) -> tuple[Any, list[tuple[Source, Any]]]:
+            return fn(bound, *args), binding_of(bound).frame.emissions.take()
 
         def pure(params: Params, ctx: Context, *args: Any) -> tuple[Any, Context, list[Any]]:
             taps = outer and Taps(outer.wanted)
             run = functools.partial(bind_and_run, self.layer, params, ctx, taps=taps, outer=binding)
-            result, ctx = run(lambda bound: fn(bound, *args))
+            (result, emitted), ctx = run(lambda bound: emitting(bound, *args))
+            sources[:] = [source for source, _ in emitted]
             names[:] = taps.seen if taps else ()
             if outer and taps:
                 outer.hidden |= taps.hidden
-            return result, ctx, [tap.output for tap in names]
+            return result, ctx, [*(tap.output for tap in names), *(value for _, value in emitted)]
 
         result, ctx, outputs = transform(pure, *lend(self))
         commit(self, ctx)
+        for source, value in zip(sources, outputs[len(names) :], strict=True):
+            binding.frame.emissions.add(source, value, binding.frame.in_transform())
         stack = (Stack(object(), copies),) if copies else ()
-        for tap, output in zip(names, outputs, strict=True):
+        for tap, output in zip(names, outputs, strict=False):
             wrapped = tap.wrapped or tap.path == binding.full_path
             if outer:
                 outer.add(tap._replace(output=output, stacks=stack + tap.stacks, wrapped=wrapped))

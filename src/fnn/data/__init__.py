@@ -5,6 +5,8 @@ from fnn.data.batches import Batches
 from fnn.data.dataset import Dataset
 from fnn.data.digits import fashion_mnist, mnist, mnist_sample
 from fnn.data.images import read_image, read_image_folder
+from fnn.data.mixing import cutmix, mixup
+from fnn.data.ragged import Padded, RaggedBatches
 from fnn.data.regression import housing, line
 from fnn.data.splitting import split
 from fnn.data.tables import read_table
@@ -12,9 +14,13 @@ from fnn.data.tables import read_table
 __all__ = [
     "Batches",
     "Dataset",
+    "Padded",
+    "RaggedBatches",
+    "cutmix",
     "fashion_mnist",
     "housing",
     "line",
+    "mixup",
     "mnist",
     "mnist_sample",
     "read_array",

@@ -64,6 +64,9 @@ class Batches:
     def __repr__(self) -> str:
         return f"Batches({self.examples:,} examples in {len(self):,} of {self.batch_size})"
 
+    def _more_settings(self) -> dict[str, Any]:
+        return {}
+
 
 def is_plain(data: object) -> TypeGuard[Batches]:
     """Whether `data` is a Batches whose batches follow from its arrays and settings alone."""
@@ -106,4 +109,5 @@ def settings(data: Batches) -> dict[str, Any]:
         "drop_last": bool(data.drop_last),
         "shape": " ".join(map(describe, flatten(data.arrays).values())),
         "fingerprint": fingerprint(data.arrays),
+        **data._more_settings(),
     }

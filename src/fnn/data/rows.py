@@ -60,7 +60,7 @@ def fingerprint(arrays: Tree) -> str:
 
 def check_arrays(arrays: Tree) -> tuple[Tree, int]:
     """The tree with its leaves as arrays, and their common length."""
-    arrays = jax.tree.map_with_path(_as_array, arrays, is_leaf=_is_list_of_values)
+    arrays = jax.tree.map_with_path(as_array, arrays, is_leaf=_is_list_of_values)
     lengths = {path: len(array) for path, array in flatten(arrays).items()}
     if len({*lengths.values()}) > 1:
         raise ShapeError(f"the arrays must be equally long; their lengths are {lengths}")
@@ -74,7 +74,7 @@ def _is_list_of_values(node: Any) -> bool:
     return isinstance(node, list) and (not node or np.isscalar(node[0]))
 
 
-def _as_array(keys: Any, leaf: Any) -> Any:
+def as_array(keys: Any, leaf: Any) -> Any:
     if isinstance(leaf, Rows):
         return leaf
     array = leaf if isinstance(leaf, jax.Array | np.memmap) else np.asarray(leaf)

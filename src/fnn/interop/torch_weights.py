@@ -1,53 +1,39 @@
 """PyTorch state dicts in and out. Layouts follow from the layers' types, and names from paths."""
 
 import dataclasses
+import math
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from numpy.typing import NDArray
 
 from fnn import nn
-from fnn.core import fields
 from fnn.core.context import Buffers, Params
 from fnn.core.declarations import Buffer, Declaration, Param
 from fnn.core.dtypes import narrowed, to_array
 from fnn.core.errors import ArgumentError, nearest
 from fnn.core.module import Module, declared
 from fnn.core.paths import check_leaves, flatten, join, nest
-from fnn.core.rewriting import children
+from fnn.core.rewriting import children, own_declarations
 from fnn.files import PathLike
+from fnn.interop import conventions
+from fnn.interop.conventions import Layout, TorchConvention
 from fnn.nn.convolution import Conv, ConvTranspose
 from fnn.nn.normalization import Norm
-from fnn.nn.recurrent import Cell, Recurrent
 from fnn.store.weights import load
 
-Layout = Callable[[NDArray[Any]], NDArray[Any]]
 
-# What PyTorch calls the parts of a layer. "{}" is where the rest of the name goes.
-_PARTS: dict[type[Module], dict[str, str]] = {
-    nn.BatchNorm: {"mean": "running_mean", "var": "running_var"},
-    nn.MultiHeadAttention: {
-        **dict.fromkeys(("query", "key", "value"), "in_proj_{}"),
-        "out": "out_proj.{}",
-    },
-    nn.TransformerBlock: {"attention": "self_attn.{}", "up": "linear1.{}", "down": "linear2.{}"},
-    Cell: {"input": "{}_ih", "hidden": "{}_hh"},
-    Recurrent: {"forward": "{}_l0", "backward": "{}_l0_reverse"},
-}
+class _Scope(NamedTuple):
+    """A convention, and the shown path and the template of the layer that it is for."""
 
-
-@dataclasses.dataclass(frozen=True)
-class Convention:
-    """How a model's weights are stored. A ready model has its own, as the attribute `_torch`."""
-
-    names: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    flattened: Mapping[str, int] = dataclasses.field(default_factory=dict)
-    dense_in_out: bool = False  # as Hugging Face's Conv1D has it
+    convention: TorchConvention
+    shown: str
+    template: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +61,8 @@ def from_torch(
 ) -> tuple[Params, Buffers]:
     """`model`'s parameters and buffers, from a PyTorch state dict or a safetensors file of one.
 
-    The load is strict. By default, the path "blocks/0/fc" is the name "blocks.0.fc".
+    The load is strict. By default, the path "blocks/0/fc" is the name "blocks.0.fc". A layer can
+    declare other names and layouts with a `TorchConvention`.
 
     Args:
         names: PyTorch's name for a layer, by path. `*` stands for one part of both. Layers that get
@@ -149,14 +136,10 @@ def to_torch(
 def _groups(
     model: Module, names: Mapping[str, str] | None, flattened: Mapping[str, int] | None
 ) -> dict[str, list[_Link]]:
-    own = getattr(model, "_torch", Convention())
-    walker = _Walker(
-        Convention(
-            {**own.names, **(names or {})}, {**own.flattened, **(flattened or {})}, own.dense_in_out
-        )
-    )
+    given = _Scope(TorchConvention(names=names or {}, flattened=flattened or {}), "", "{}")
+    walker = _Walker()
     groups: dict[str, list[_Link]] = {}
-    for link in walker.links(model, "", "", (), "{}"):
+    for link in walker.links(model, "", "", (), "{}", [given]):
         groups.setdefault(link.name, []).append(link)
     for pattern in (*(names or ()), *(flattened or ())):
         if not any(_match(pattern, path) for path in walker.visited):
@@ -177,62 +160,84 @@ def _match(pattern: str, path: str) -> re.Match[str] | None:
     return re.fullmatch(re.escape(pattern).replace(r"\*", "([^/]+)"), path)
 
 
+def _lookup(scopes: list[_Scope], field: str, shown: str) -> list[tuple[_Scope, Any, Any]]:
+    """The entries for `shown`, with their scopes and wildcards. The first one holds."""
+    found = []
+    for scope in scopes:
+        entries = [*getattr(scope.convention, field).items()]
+        for pattern, value in reversed(entries) if field == "names" else entries:
+            if match := _match(pattern, shown.removeprefix(scope.shown).lstrip("/")):
+                found.append((scope, value, match.groups()))
+    return found
+
+
+def _checked(layout: Layout, shape: tuple[int, ...], shown: str) -> Layout:
+    positions = np.arange(math.prod(shape))
+    if not np.array_equal(np.sort(layout(positions.reshape(shape)), None), positions):
+        raise ArgumentError(f"the layout of {shown} must move each element, and change none")
+    return layout
+
+
 class _Walker:
     """Goes through a model in order. `shown` is a path in which Repeat's copies are numbered."""
 
-    def __init__(self, convention: Convention) -> None:
-        self.convention = convention
-        self.visited: list[str] = []
+    def __init__(self) -> None:
+        self.visited: set[str] = set()
         self._has_weights = False
         self._channels: int | None = None  # of the last convolution, until a Linear follows it
         self._maps: dict[int, int] = {}  # the channels of those known to be flattened, by size
         self._flat_input = False  # whether a Flatten has come before any layer with weights
 
     def links(
-        self, module: Module, path: str, shown: str, index: tuple[int, ...], template: str
+        self,
+        module: Module,
+        path: str,
+        shown: str,
+        index: tuple[int, ...],
+        template: str,
+        scopes: list[_Scope],
     ) -> Iterator[_Link]:
-        template = self._renamed(shown, ".{}") or template
+        """`template` is PyTorch's name, with "{}" for the rest. `scopes` come outermost first."""
+        template = self._renamed(scopes, shown, ".{}") or template
+        own = [*filter(None, [conventions.declared_by(module)]), *conventions.built_in(module)]
+        scopes = [*scopes, *(_Scope(convention, shown, template) for convention in own)]
         self._flat_input |= isinstance(module, nn.Flatten) and not self._has_weights
         if isinstance(module, nn.Repeat):
             for i in range(module.count):
                 inner = template.replace("{}", f"{i}.{{}}")
-                yield from self.links(module.layer, path, join(shown, str(i)), (*index, i), inner)
-            return
-        parts = next((table for kind, table in _PARTS.items() if isinstance(module, kind)), {})
-        if (
-            isinstance(module, nn.MultiHeadAttention)
-            and module.key.in_features != module.query.in_features
-        ):
-            parts = parts | {name: f"{name[0]}_proj_{{}}" for name in ("query", "key", "value")}
-        for keys, item in fields.walk(vars(module)):
-            if isinstance(item, Declaration):
-                key = join(*keys)
-                name = template.replace("{}", parts.get(key, ".".join(keys)))
-                # PyTorch's attention fuses its biases even where it cannot fuse its weights.
-                name = re.sub(r"\b[qkv]_proj_bias$", "in_proj_bias", name)
-                name = self._renamed(join(shown, key), "") or name
-                yield _Link(
-                    join(path, key), index, item.shape, name, *self._layout(module, key, shown)
+                yield from self.links(
+                    module.layer, path, join(shown, str(i)), (*index, i), inner, scopes
                 )
+            return
+        for key, item in own_declarations(module).items():
+            name = template.replace("{}", key.replace("/", "."))
+            # PyTorch's attention fuses its biases even where it cannot fuse its weights.
+            name = re.sub(r"\b[qkv]_proj_bias$", "in_proj_bias", name)
+            name = self._renamed(scopes, join(shown, key), "") or name
+            layout, axis = self._layout(module, key, shown, scopes)
+            for _, declared_layout, _ in _lookup(scopes, "layouts", join(shown, key))[:1]:
+                layout, axis = _checked(declared_layout, item.shape, join(shown, key)), 0
+            yield _Link(join(path, key), index, item.shape, name, layout, axis)
         for key, child in children(module):
-            inner = parts.get(key, key.replace("/", ".") + ".{}") if key else "{}"
-            yield from self.links(
-                child, join(path, key), join(shown, key), index, template.replace("{}", inner)
-            )
+            inner = template.replace("{}", key.replace("/", ".") + ".{}" if key else "{}")
+            yield from self.links(child, join(path, key), join(shown, key), index, inner, scopes)
 
-    def _renamed(self, shown: str, suffix: str) -> str | None:
-        self.visited.append(shown)
-        for pattern, name in reversed([*self.convention.names.items()]):
-            if found := _match(pattern, shown):
-                for part in found.groups():
-                    name = name.replace("*", part, 1)
-                return name if "{}" in name else (name + suffix).lstrip(".")
+    def _renamed(self, scopes: list[_Scope], shown: str, suffix: str) -> str | None:
+        self.visited.add(shown)
+        for scope, name, wildcards in _lookup(scopes, "names", shown)[:1]:
+            for part in wildcards:
+                name = name.replace("*", part, 1)
+            return scope.template.replace(
+                "{}", name if "{}" in name else (name + suffix).lstrip(".")
+            )
         return None
 
-    def _layout(self, module: Module, key: str, shown: str) -> tuple[Layout, int]:
+    def _layout(
+        self, module: Module, key: str, shown: str, scopes: list[_Scope]
+    ) -> tuple[Layout, int]:
         self._has_weights = True
         if isinstance(module, Norm):
-            channels = self._flattened(module.features, shown, certain=False)
+            channels = self._flattened(module.features, shown, scopes, certain=False)
             return lambda w: w.reshape(-1, channels).T.reshape(w.shape), 0
         if key == "weight" and isinstance(module, Conv):
             self._channels, groups = module.out_channels, module.groups
@@ -251,26 +256,25 @@ class _Walker:
         inputs, out, channels = (
             module.in_features,
             module.out_features,
-            self._flattened(module.in_features, shown, certain=True),
+            self._flattened(module.in_features, shown, scopes, certain=True),
         )
         self._channels, self._flat_input = None, False
 
+        in_out = any(scope.convention.dense_in_out for scope in scopes)
+
         def dense(w: NDArray[Any]) -> NDArray[Any]:
             w = w.reshape(inputs // channels, channels, out).swapaxes(0, 1).reshape(inputs, out)
-            return w if self.convention.dense_in_out else w.T
+            return w if in_out else w.T
 
-        return dense, int(self.convention.dense_in_out)
+        return dense, int(in_out)
 
-    def _flattened(self, inputs: int, shown: str, certain: bool) -> int:
+    def _flattened(self, inputs: int, shown: str, scopes: list[_Scope], certain: bool) -> int:
         """The channels of a layer's inputs. If `certain`, doubt after a convolution raises."""
-        for pattern, channels in self.convention.flattened.items():
-            if _match(pattern, shown):
-                if channels < 1 or inputs % channels:
-                    raise ArgumentError(
-                        f"{shown} has {inputs} inputs, not maps of {channels} channels"
-                    )
-                self._maps[inputs] = channels
-                return channels
+        for _, channels, _ in _lookup(scopes, "flattened", shown)[:1]:
+            if channels < 1 or inputs % channels:
+                raise ArgumentError(f"{shown} has {inputs} inputs, not maps of {channels} channels")
+            self._maps[inputs] = channels
+            return int(channels)
         before = self._channels or 1
         follows = inputs > before > 1 and inputs % before == 0
         colours = 3 if self._flat_input and inputs > 3 and inputs % 3 == 0 else 1

@@ -16,7 +16,7 @@ from fnn.core.errors import ArgumentError, ShapeError
 from fnn.core.module import Module, as_layer, call
 from fnn.core.paths import Tree
 from fnn.init import Normal
-from fnn.interop.torch_weights import Convention
+from fnn.interop.conventions import TorchConvention
 from fnn.nn.attention import warn_unless_decoded_alike
 from fnn.ops.products import add_shared
 
@@ -32,7 +32,7 @@ class GPT2(Module):
     (1, 3, 100)
     """
 
-    _torch = Convention(
+    torch_convention = TorchConvention(
         names={
             "tokens": "wte",
             "positions": "wpe",

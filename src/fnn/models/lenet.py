@@ -9,7 +9,7 @@ from fnn import nn
 from fnn.checks.arguments import check_int
 from fnn.core.module import Module
 from fnn.init import Normal
-from fnn.interop.torch_weights import Convention
+from fnn.interop.conventions import TorchConvention
 from fnn.ops import max_pool
 
 
@@ -21,7 +21,7 @@ class LeNet(Module):
     (2, 10)
     """
 
-    _torch = Convention(flattened={"fc": 50})
+    torch_convention = TorchConvention(flattened={"fc": 50})
 
     def __init__(self, classes: int = 10) -> None:
         self.conv1 = nn.Conv2d(1, 20, 5)

@@ -1,8 +1,19 @@
 """Layers. Inputs are channels-last, and a layer computes in the float type of its input."""
 
-from fnn.nn.activations import ELU, GELU, LeakyReLU, LogSoftmax, ReLU, Sigmoid, SiLU, Softmax, Tanh
+from fnn.nn.activations import (
+    ELU,
+    GELU,
+    LeakyReLU,
+    LogSoftmax,
+    PReLU,
+    ReLU,
+    Sigmoid,
+    SiLU,
+    Softmax,
+    Tanh,
+)
 from fnn.nn.attention import KVCache, MultiHeadAttention
-from fnn.nn.augmentation import RandomCrop, RandomFlip
+from fnn.nn.augmentation import RandomCrop, RandomFlip, RandomResizedCrop
 from fnn.nn.containers import Remat, Repeat, Sequential
 from fnn.nn.convolution import (
     Conv1d,
@@ -12,10 +23,10 @@ from fnn.nn.convolution import (
     ConvTranspose2d,
     ConvTranspose3d,
 )
-from fnn.nn.dropout import Dropout
+from fnn.nn.dropout import ChannelDropout, Dropout, DropPath
 from fnn.nn.embedding import Embedding
 from fnn.nn.linear import Linear
-from fnn.nn.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
+from fnn.nn.normalization import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RMSNorm
 from fnn.nn.pooling import (
     AvgPool1d,
     AvgPool2d,
@@ -26,28 +37,32 @@ from fnn.nn.pooling import (
     MaxPool2d,
     MaxPool3d,
 )
-from fnn.nn.recurrent import GRU, LSTM, GRUCell, LSTMCell
+from fnn.nn.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, StackedRNN
 from fnn.nn.reshaping import Flatten, Identity
-from fnn.nn.resizing import AdaptiveAvgPool, AdaptiveMaxPool, Upsample
+from fnn.nn.resizing import AdaptiveAvgPool, AdaptiveMaxPool, Pad, Resize, Upsample
 from fnn.nn.transformer import TransformerBlock
+from fnn.nn.weight_norms import SpectralNorm, WeightNorm
 
 __all__ = [
     "ELU",
     "GELU",
     "GRU",
     "LSTM",
+    "RNN",
     "AdaptiveAvgPool",
     "AdaptiveMaxPool",
     "AvgPool1d",
     "AvgPool2d",
     "AvgPool3d",
     "BatchNorm",
+    "ChannelDropout",
     "Conv1d",
     "Conv2d",
     "Conv3d",
     "ConvTranspose1d",
     "ConvTranspose2d",
     "ConvTranspose3d",
+    "DropPath",
     "Dropout",
     "Embedding",
     "Flatten",
@@ -56,6 +71,7 @@ __all__ = [
     "GlobalMaxPool",
     "GroupNorm",
     "Identity",
+    "InstanceNorm",
     "KVCache",
     "LSTMCell",
     "LayerNorm",
@@ -66,17 +82,24 @@ __all__ = [
     "MaxPool2d",
     "MaxPool3d",
     "MultiHeadAttention",
+    "PReLU",
+    "Pad",
     "RMSNorm",
     "RandomCrop",
     "RandomFlip",
+    "RandomResizedCrop",
     "ReLU",
     "Remat",
     "Repeat",
+    "Resize",
     "Sequential",
     "SiLU",
     "Sigmoid",
     "Softmax",
+    "SpectralNorm",
+    "StackedRNN",
     "Tanh",
     "TransformerBlock",
     "Upsample",
+    "WeightNorm",
 ]

@@ -6,11 +6,14 @@ Array([0., 2.], dtype=float32)
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
-from fnn.checks.arguments import check_real
+from fnn.checks.arguments import check_int, check_real
+from fnn.core.declarations import param
 from fnn.core.dtypes import floating, to_array, widened
 from fnn.core.module import Module
+from fnn.init import Constant
+from fnn.ops.convolution import check_channels
 
 
 class ReLU(Module):
@@ -29,6 +32,33 @@ class LeakyReLU(Module):
     def __call__(self, x: ArrayLike) -> jax.Array:
         x = floating(x)
         return jnp.where(x > 0, x, self.negative_slope * x)
+
+
+class PReLU(Module, keeps_precision=True):
+    """`x` where it is positive, and `weight * x` elsewhere, with a trained `weight`.
+
+    Args:
+        channels: 1 for a single slope, or the size of the last axis for one each.
+        slope: Their initial value.
+        dtype: That of `weight`.
+
+    >>> layer = fnn.nn.PReLU()
+    >>> layer.apply(layer.init(jax.random.key(0)), jnp.array([-4.0, 2.0]))
+    Array([-1.,  2.], dtype=float32)
+    """
+
+    def __init__(
+        self, channels: int = 1, *, slope: float = 0.25, dtype: DTypeLike = jnp.float32
+    ) -> None:
+        self.channels = check_int("channels", channels)
+        self.weight = param((channels,), Constant(check_real("slope", slope)), dtype=dtype)
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        x = floating(x)
+        if self.channels > 1:
+            check_channels(x.shape, self.channels)
+        # The product is wide, since the slope's gradient is a sum over all positions.
+        return jnp.where(x > 0, x, (widened(self.weight).squeeze() * widened(x)).astype(x.dtype))
 
 
 class ELU(Module):

@@ -16,7 +16,7 @@ from fnn.core.module import Module, as_layer
 from fnn.init import Xavier
 from fnn.nn.dropout import check_rate
 from fnn.nn.linear import Linear
-from fnn.nn.padding import in_context, in_new_positions, in_sequence
+from fnn.nn.masking import in_context, in_new_positions, in_sequence
 from fnn.ops.dot_attention import Algorithm, attention, rotary
 from fnn.ops.masks import joined
 

@@ -14,9 +14,10 @@ from fnn.core.dtypes import floating
 from fnn.core.errors import ArgumentError
 from fnn.core.module import Module
 from fnn.init import Constant, Kaiming
+from fnn.ops.borders import Mode, check_mode, pad
 from fnn.ops.convolution import Algorithm, conv, conv_transpose
 from fnn.ops.products import add_shared
-from fnn.ops.windows import Padding, Sizes, check_padding, per_axis
+from fnn.ops.windows import Padding, Sizes, Windows, check_padding, per_axis
 
 
 class ConvOptions(TypedDict, total=False):
@@ -33,6 +34,7 @@ class ConvOptions(TypedDict, total=False):
 
 class Conv(Module):
     _rank: ClassVar[int]
+    padding_mode: Mode = "zeros"
 
     def __init__(
         self,
@@ -42,6 +44,7 @@ class Conv(Module):
         *,
         stride: Sizes = 1,
         padding: Padding = 0,
+        padding_mode: Mode = "zeros",
         dilation: Sizes = 1,
         groups: int = 1,
         bias: bool = True,
@@ -55,6 +58,8 @@ class Conv(Module):
         self.window = per_axis("window", window, self._rank)
         self.stride = per_axis("stride", stride, self._rank)
         self.padding = check_padding(padding, self._rank)
+        if check_mode("padding_mode", padding_mode) != "zeros":  # or older pickles would differ
+            self.padding_mode = padding_mode
         self.dilation = per_axis("dilation", dilation, self._rank)
         self.groups = check_int("groups", groups)
         if in_channels % groups or out_channels % groups:
@@ -69,12 +74,15 @@ class Conv(Module):
         self.bias = param((out_channels,), bias_init, dtype=dtype) if bias else None
 
     def __call__(self, x: ArrayLike) -> jax.Array:
-        x = floating(x, self.weight.dtype)
+        x, padding = floating(x, self.weight.dtype), self.padding
+        if self.padding_mode != "zeros":
+            windows = Windows.over(x.shape, self.window, self.stride, padding, self.dilation)
+            x, padding = pad(x, windows.padding, self.padding_mode), "VALID"
         y = self._operation()(
             x,
             self.weight.astype(x.dtype),
             stride=self.stride,
-            padding=self.padding,
+            padding=padding,
             dilation=self.dilation,
             groups=self.groups,
             algorithm=self.algorithm,
@@ -97,6 +105,8 @@ class ConvTranspose(Conv):
     ) -> None:
         super().__init__(in_channels, out_channels, window, **options)
         self.output_padding = per_axis("output_padding", output_padding, self._rank, 0)
+        if self.padding_mode != "zeros":
+            raise ArgumentError("the padding of a transposed convolution crops, and so has no mode")
         if self.padding == "SAME" and any(self.output_padding):
             raise ArgumentError("output_padding cannot be combined with padding='SAME'")
 
@@ -114,7 +124,7 @@ class Conv2d(Conv):
     """A convolution over `(..., height, width, in_channels)`. See `fnn.ops.conv` for the options.
 
     `weight` is `(*window, in_channels // groups, out_channels)`. It starts He-normal, and the bias
-    at zero. `groups=in_channels` makes it depthwise.
+    at zero. `groups=in_channels` makes it depthwise. `padding_mode` is a mode of `Pad`.
 
     >>> layer = fnn.nn.Conv2d(3, 16, 3, padding="SAME")
     >>> layer.apply(layer.init(jax.random.key(0)), jnp.ones((8, 32, 32, 3))).shape

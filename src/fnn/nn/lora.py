@@ -97,6 +97,8 @@ def merge_lora(model: M, params: Params) -> tuple[M, Params]:
     def merge(path: str, layer: Module) -> Module | None:
         if not isinstance(layer, LoRALinear):
             return None
+        if layer._fnn_settings.parametrized:
+            raise ArgumentError(f"{path or 'the layer'} is parametrized; call fnn.fold first")
         a, b, base = (leaves.pop(join(path, name)) for name in ("lora_a", "lora_b", "weight"))
         exact = _adapted(base, a, b, layer.lora_scale)
         _warn_if_rounded(join(path, "weight"), base, exact)

@@ -18,10 +18,8 @@ from fnn.ops.normalization import batch_norm, layer_norm, standardize, standardi
 from fnn.parallel.replicas import replica_count
 
 
-class Norm(Module):
+class Norm(Module, keeps_precision=True):
     """What the norms share: a weight and a bias for each feature, which stay in full precision."""
-
-    _fnn_keeps_precision = True
 
     def __init__(
         self,
@@ -111,8 +109,6 @@ class RMSNorm(Norm):
 class GroupNorm(Norm):
     """Normalizes each example of `(batch, ..., features)` within each of `groups` sets of channels.
 
-    `groups=features` is instance normalization.
-
     >>> layer = fnn.nn.GroupNorm(4, 32)
     >>> layer.apply(layer.init(jax.random.key(0)), jnp.ones((8, 5, 5, 32))).shape
     (8, 5, 5, 32)
@@ -140,6 +136,43 @@ class GroupNorm(Norm):
             raise ShapeError(f"expected an input of shape (batch, ..., features); got {x.shape}")
         shape = x.shape[0], math.prod(x.shape[1:-1]), self.groups, self.features // self.groups
         return self._affine(standardize(x.reshape(shape), (1, 3), self.eps)[0].reshape(x.shape))
+
+
+class InstanceNorm(GroupNorm):
+    """Normalizes each channel of each example of `(batch, *spatial, features)` over its positions.
+
+    As in PyTorch, it has no weight and bias unless `affine`. It keeps no running statistics.
+
+    >>> fnn.nn.InstanceNorm(1, eps=0.0).apply({}, jnp.array([[[3.0], [5.0]]])).ravel()
+    Array([-1.,  1.], dtype=float32)
+    """
+
+    def __init__(
+        self,
+        features: int,
+        *,
+        eps: float = 1e-5,
+        affine: bool = False,
+        weight_init: Initializer = Constant(1.0),
+        bias_init: Initializer = Constant(),
+        dtype: DTypeLike = jnp.float32,
+    ) -> None:
+        super().__init__(
+            features,
+            features,
+            eps=eps,
+            affine=affine,
+            weight_init=weight_init,
+            bias_init=bias_init,
+            dtype=dtype,
+        )
+
+    def _normalize(self, x: jax.Array) -> jax.Array:
+        if math.prod(x.shape[1:-1]) == 1:
+            raise ShapeError(
+                f"expected (batch, *spatial, features) with more than one position; got {x.shape}"
+            )
+        return super()._normalize(x)
 
 
 class BatchNorm(Norm):

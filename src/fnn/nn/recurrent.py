@@ -1,5 +1,6 @@
 """Recurrent layers, with PyTorch's gates, gate order and initial values."""
 
+import copy
 from typing import Any, ClassVar
 
 import jax
@@ -10,10 +11,11 @@ from fnn.checks.arguments import check_int
 from fnn.checks.values import in_range, nan_unless
 from fnn.core.declarations import Initializer
 from fnn.core.dtypes import floating, is_half, to_array
-from fnn.core.errors import ShapeError
+from fnn.core.errors import ArgumentError, ShapeError
 from fnn.core.module import Module, as_layer
 from fnn.core.paths import Tree, describe
 from fnn.init import Uniform
+from fnn.nn.dropout import Dropout, check_rate
 from fnn.nn.linear import Linear
 from fnn.nn.lora import LoRALinear
 from fnn.nn.stepping import step_by_step
@@ -124,28 +126,32 @@ def _run(
     return step_by_step(cell, x, state, real, reverse)
 
 
-class Recurrent(Module):
-    _cell: ClassVar[type[Cell]]
+class RNN(Module):
+    """Runs any `cell` over time.
 
-    def __init__(
-        self,
-        in_features: int,
-        features: int,
-        *,
-        bidirectional: bool = False,
-        bias: bool = True,
-        weight_init: Initializer | None = None,
-        bias_init: Initializer | None = None,
-        dtype: DTypeLike = jnp.float32,
-    ) -> None:
-        options: Any = {
-            "bias": bias,
-            "weight_init": weight_init,
-            "bias_init": bias_init,
-            "dtype": dtype,
-        }
-        self.forward = self._cell(in_features, features, **options)
-        self.backward = self._cell(in_features, features, **options) if bidirectional else None
+    Args:
+        cell: A module `cell(x, state) -> (output, state)` on `(batch, features)`. Given None, it
+            makes its own first state: a tree of arrays with a row for each example. It may draw
+            keys and write buffers.
+        bidirectional: Also run a copy of `cell`, with parameters of its own, from the end.
+
+    >>> class Elman(fnn.Module):
+    ...     def __init__(self):
+    ...         self.input, self.hidden = fnn.nn.Linear(3, 8), fnn.nn.Linear(8, 8)
+    ...     def __call__(self, x, h):
+    ...         h = jnp.zeros((x.shape[0], 8)) if h is None else h
+    ...         h = jnp.tanh(self.input(x) + self.hidden(h))
+    ...         return h, h
+    >>> layer = fnn.nn.RNN(Elman())
+    >>> layer.apply(layer.init(jax.random.key(0)), jnp.ones((2, 10, 3)))[0].shape
+    (2, 10, 8)
+    """
+
+    def __init__(self, cell: Module, *, bidirectional: bool = False) -> None:
+        if not isinstance(cell, Module) or isinstance(cell, RNN):
+            raise ArgumentError(f"expected a cell, such as fnn.nn.GRUCell(3, 8); got {cell!r:.80}")
+        self.forward = cell
+        self.backward = copy.deepcopy(cell) if bidirectional else None
 
     def __call__(
         self, x: ArrayLike, state: Tree = None, *, lengths: ArrayLike | None = None
@@ -178,6 +184,31 @@ class Recurrent(Module):
         return outputs.swapaxes(0, 1), (first, second)
 
 
+class Recurrent(RNN):
+    _cell: ClassVar[type[Cell]]
+
+    def __init__(
+        self,
+        in_features: int,
+        features: int,
+        *,
+        bidirectional: bool = False,
+        bias: bool = True,
+        weight_init: Initializer | None = None,
+        bias_init: Initializer | None = None,
+        dtype: DTypeLike = jnp.float32,
+    ) -> None:
+        options: Any = {
+            "bias": bias,
+            "weight_init": weight_init,
+            "bias_init": bias_init,
+            "dtype": dtype,
+        }
+        super().__init__(self._cell(in_features, features, **options))
+        if bidirectional:  # a deep copy's initializers might not equal the given ones
+            self.backward = self._cell(in_features, features, **options)
+
+
 class LSTM(Recurrent):
     """One layer of `LSTMCell` over time. The batch axis comes first, unlike in PyTorch.
 
@@ -200,3 +231,36 @@ class GRU(Recurrent):
     """
 
     _cell = GRUCell
+
+
+class StackedRNN(Module):
+    """Recurrent layers, each on the outputs of the one before: PyTorch's `num_layers`.
+
+    Args:
+        layers: Each is called as an `RNN` is. Their paths are "layers/0" and so on.
+        dropout: The rate of dropout on the outputs of all layers but the last.
+
+    >>> stack = fnn.nn.StackedRNN(fnn.nn.LSTM(3, 8), fnn.nn.LSTM(8, 8), dropout=0.1)
+    >>> outputs, states = stack.apply(stack.init(jax.random.key(0)), jnp.ones((2, 10, 3)))
+    >>> outputs.shape, len(states)
+    ((2, 10, 8), 2)
+    """
+
+    def __init__(self, /, *layers: Module, dropout: float = 0.0) -> None:
+        if not layers or any(not isinstance(x, Module) or isinstance(x, Cell) for x in layers):
+            raise ArgumentError(f"expected layers such as fnn.nn.LSTM(3, 8); got {layers!r:.80}")
+        self.layers = layers
+        self.dropout = Dropout(check_rate("dropout", dropout))
+
+    def __call__(
+        self, x: ArrayLike, state: Tree = None, *, lengths: ArrayLike | None = None
+    ) -> tuple[jax.Array, Tree]:
+        """As `RNN`, where the state is a tuple with that of each layer."""
+        state = (None,) * len(self.layers) if state is None else state
+        if not isinstance(state, tuple | list) or len(state) != len(self.layers):
+            raise ShapeError(f"expected a tuple with a state for each of {len(self.layers)} layers")
+        y, after = floating(x), []
+        for i, (layer, before) in enumerate(zip(self.layers, state, strict=True)):
+            y, last = layer(self.dropout(y) if i else y, before, lengths=lengths)
+            after.append(last)
+        return y, tuple(after)

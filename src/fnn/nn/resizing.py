@@ -1,7 +1,7 @@
 """Layers that bring the spatial axes of `(batch, *spatial, channels)` to another size."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +9,14 @@ import numpy as np
 from jax.typing import ArrayLike
 from numpy.typing import NDArray
 
-from fnn.checks.arguments import check_choice
-from fnn.core.dtypes import floating, is_half, to_array, widened
-from fnn.core.errors import ShapeError
+from fnn.checks.arguments import check_choice, check_int
+from fnn.core.dtypes import floating, to_array, widened
+from fnn.core.errors import ArgumentError, ShapeError
 from fnn.core.module import Module
 from fnn.nn.pooling import first_max
-from fnn.ops.windows import Sizes, per_axis
+from fnn.ops.borders import Mode, check_mode, pad
+from fnn.ops.interpolation import Method, resize
+from fnn.ops.windows import Sizes, check_padding, per_axis
 
 
 class AdaptivePool(Module):
@@ -63,29 +65,91 @@ class AdaptiveMaxPool(AdaptivePool):
         return y
 
 
-class Upsample(Module):
-    """Multiplies each spatial size by `scale`. "linear" is PyTorch's with `align_corners=False`.
+class Interpolation(Module):
+    align_corners = False
+
+    def __init__(self, method: Method, align_corners: bool) -> None:
+        check_choice("method", method, ["nearest", "linear", "cubic"])
+        if align_corners and method == "nearest":
+            raise ArgumentError("align_corners needs method='linear' or 'cubic'")
+        self.method: Method = method
+        if align_corners:  # or older pickles would differ
+            self.align_corners = True
+
+
+class Upsample(Interpolation):
+    """Multiplies the spatial sizes of `(batch, *spatial, channels)` by `scale`.
+
+    `method` and `align_corners` are those of `Resize`.
 
     >>> fnn.nn.Upsample(2).apply({}, jnp.array([[[1.0], [2.0]]])).ravel()
     Array([1., 1., 2., 2.], dtype=float32)
     """
 
-    def __init__(self, scale: Sizes, *, method: Literal["nearest", "linear"] = "nearest") -> None:
-        check_choice("method", method, ["nearest", "linear"])
+    def __init__(
+        self, scale: Sizes, *, method: Method = "nearest", align_corners: bool = False
+    ) -> None:
         self.scale = _sizes("scale", scale)
-        self.method = method
+        super().__init__(method, align_corners)
 
     def __call__(self, x: ArrayLike) -> jax.Array:
-        x = to_array(x)
-        scales = _for_axes(self.scale, x)
-        if self.method == "linear":
-            size = (n * scale for n, scale in zip(x.shape[1:-1], scales, strict=True))
-            y = jax.image.resize(widened(x), (x.shape[0], *size, x.shape[-1]), "linear")
-            return jnp.asarray(y, floating(x).dtype)
-        y = widened(x) if is_half(x.dtype) else x  # in which the gradient is summed
-        for axis, scale in enumerate(scales, 1):
-            y = jnp.repeat(y, scale, axis)
-        return y.astype(x.dtype)
+        scales = _for_axes(self.scale, x := to_array(x))
+        size = [n * scale for n, scale in zip(x.shape[1:-1], scales, strict=True)]
+        return resize(x, size, self.method, self.align_corners)
+
+
+class Resize(Interpolation):
+    """Brings `(batch, *spatial, channels)` to `size`, as PyTorch's `interpolate` does.
+
+    Args:
+        size: One integer, or one for each spatial axis. Shrinking is not antialiased.
+        method: "nearest", "linear" or "cubic". On images, the last two are bilinear and bicubic.
+        align_corners: Keep the centres of the corner cells in place, instead of their outer edges.
+
+    >>> layer = fnn.nn.Resize(3, method="linear", align_corners=True)
+    >>> layer.apply({}, jnp.array([[[1.0], [2.0]]])).ravel()
+    Array([1. , 1.5, 2. ], dtype=float32)
+    """
+
+    def __init__(
+        self, size: Sizes, *, method: Method = "nearest", align_corners: bool = False
+    ) -> None:
+        self.size = _sizes("size", size)
+        super().__init__(method, align_corners)
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        size = _for_axes(self.size, x := to_array(x))
+        return resize(x, size, self.method, self.align_corners)
+
+
+class Pad(Module):
+    """Adds cells at both ends of each spatial axis of `(batch, *spatial, channels)`.
+
+    Args:
+        padding: One integer or, for each spatial axis in order, an integer or `(before, after)`.
+            PyTorch lists the last axis first.
+        mode: "zeros"; "reflect", a mirror at the border's cell; "replicate", which repeats that
+            cell; or "circular".
+
+    >>> fnn.nn.Pad([(2, 1)], mode="reflect").apply({}, jnp.array([[[1], [2], [3]]])).ravel()
+    Array([3, 2, 1, 2, 3, 2], dtype=int32)
+    """
+
+    def __init__(
+        self, padding: int | Sequence[int | Sequence[int]], *, mode: Mode = "zeros"
+    ) -> None:
+        if isinstance(padding, str):
+            raise ArgumentError(f"without a window, padding must be numbers; got {padding!r}")
+        self.padding: Any = (
+            check_padding(padding, len(padding))
+            if isinstance(padding, Sequence)
+            else check_int("padding", padding, 0)
+        )
+        self.mode = check_mode("mode", mode)
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        sides = _for_axes(self.padding, x := to_array(x))
+        return pad(x, tuple(n if isinstance(n, tuple) else (n, n) for n in sides), self.mode)
 
 
 def _sizes(name: str, value: Sizes) -> int | tuple[int, ...]:

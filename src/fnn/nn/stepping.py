@@ -8,8 +8,9 @@ import jax.numpy as jnp
 
 from fnn.core.context import Context
 from fnn.core.effects import commit, unbind
+from fnn.core.errors import ShapeError
 from fnn.core.module import Module
-from fnn.core.paths import Tree
+from fnn.core.paths import Tree, describe
 
 
 def step_by_step(
@@ -23,7 +24,8 @@ def step_by_step(
 
     def step(carry: tuple[Context, Tree], now: Tree) -> tuple[tuple[Context, Tree], jax.Array]:
         (ctx, before), (x, real) = carry, now
-        (y, after), moved = cell.run(params, ctx, x, before)
+        result, moved = cell.run(params, ctx, x, before)
+        y, after = _checked(cell, result, x)
         buffers = jax.tree.map(partial(jnp.where, real.any()), moved.buffers, ctx.buffers)
         ctx = dataclasses.replace(moved, buffers=buffers)
         before = jax.tree.map(jnp.zeros_like, after) if before is None else before
@@ -39,6 +41,18 @@ def step_by_step(
     commit(cell, ctx)
     outputs = jnp.concatenate([first[None], rest])
     return _reversed(outputs, real) if reverse else outputs, last
+
+
+def _checked(cell: Module, result: Tree, x: jax.Array) -> tuple[jax.Array, Tree]:
+    is_pair = isinstance(result, tuple | list) and len(result) == 2
+    rows = {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves(result)}
+    if not is_pair or getattr(result[0], "ndim", None) != 2 or rows != {x.shape[:1]}:
+        raise ShapeError(
+            f"expected {type(cell).__name__} to return (output, state), with an output of shape "
+            f"(batch, features) and a row for each example in each array; for {describe(x)} it "
+            f"gave {jax.tree.map(describe, result)}"
+        )
+    return result[0], result[1]
 
 
 def _where(real: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:

@@ -109,7 +109,7 @@ def _outputs(model: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> di
         args, kwargs = jax.tree.unflatten(
             structure, [traced.get(i, v) for i, v in enumerate(leaves)]
         )
-        taps, ctx = Taps(), Context(train=False, key=jax.random.key(0), buffers=buffers)
+        taps, ctx = Taps(), Context(train=False, key=jax.random.key(0), buffers=buffers, step=0)
         bind_and_run(model, params, ctx, lambda bound: bound(*args, **kwargs), taps=taps)
         for tap in taps.seen:
             shown[tap.path] = " ".join(map(describe, jax.tree.leaves(tap.output)))

@@ -14,8 +14,8 @@ from fnn.nn.activations import GELU
 from fnn.nn.attention import KVCache, MultiHeadAttention, warn_unless_decoded_alike
 from fnn.nn.dropout import Dropout
 from fnn.nn.linear import Linear
+from fnn.nn.masking import in_new_positions, in_sequence
 from fnn.nn.normalization import LayerNorm
-from fnn.nn.padding import in_new_positions, in_sequence
 from fnn.ops.dot_attention import Algorithm
 
 

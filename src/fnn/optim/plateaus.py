@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
+from fnn.checks.arguments import is_score
 from fnn.core.errors import ArgumentError
 from fnn.core.paths import Tree
 from fnn.optim.search import find
@@ -39,7 +40,7 @@ def on_validation(
     >>> plateau = fnn.optim.on_validation(optax.contrib.reduce_on_plateau(0.5, patience=2))
     >>> optimizer = optax.chain(optax.adam(1e-3), plateau)
     """
-    if metric.endswith("accuracy"):
+    if metric.endswith("accuracy") or is_score(metric):
         raise ArgumentError(f"a plateau needs a metric in which lower is better; got {metric!r}")
 
     def init(params: Tree) -> ObservedState:

@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from fnn.checks.arguments import check_real
+from fnn.checks.arguments import check_choice, check_real
 from fnn.core.errors import ArgumentError
 from fnn.core.paths import Tree, flatten
+from fnn.optim.grouping import by_group
 from fnn.optim.search import find
 
 _END = 1e-4
@@ -60,31 +61,33 @@ def polynomial_decay(
     return schedule
 
 
-def get_learning_rate(opt_state: Tree) -> jax.Array | None:
+def get_learning_rate(opt_state: Tree, *, group: str | None = None) -> jax.Array | None:
     """The rate of the latest update, or None unless the state holds exactly one rate.
 
     An optimizer keeps its rate in its state when it is made with `optax.inject_hyperparams`. `fit`
-    then reports the rate in the history.
+    then reports the rate in the history. `group` names one of `fnn.optim.groups`, as it does there.
 
     >>> optimizer = optax.inject_hyperparams(optax.sgd)(learning_rate=0.5)
     >>> fnn.optim.get_learning_rate(optimizer.init({}))
     Array(0.5, dtype=float32)
     """
-    found = find(opt_state, _holds_rate)
+    found = find(_of_group(opt_state, group), _holds_rate)
     return found[0].hyperparams["learning_rate"] if len(found) == 1 else None
 
 
-def set_learning_rate(opt_state: Tree, learning_rate: ArrayLike) -> Tree:
+def set_learning_rate(
+    opt_state: Tree, learning_rate: ArrayLike, *, group: str | None = None
+) -> Tree:
     """`opt_state` with another rate. The compiled step is reused. See `get_learning_rate`.
 
     >>> optimizer = optax.inject_hyperparams(optax.sgd)(learning_rate=0.5)
     >>> opt_state = fnn.optim.set_learning_rate(optimizer.init({}), 0.25)
     """
-    found = find(opt_state, _holds_rate)
+    found = find(_of_group(opt_state, group), _holds_rate)
     if len(found) != 1:
         raise ArgumentError(
             f"this state holds {len(found)} learning rates, not one. Make the optimizer with "
-            "optax.inject_hyperparams(optax.adam)(learning_rate=1e-3)."
+            "optax.inject_hyperparams(optax.adam)(learning_rate=1e-3). Of several, name a group=."
         )
     (holder,) = found
     if "learning_rate" in getattr(holder, "hyperparams_states", ()):
@@ -117,6 +120,13 @@ def hyperparameters(state: Tree) -> dict[str, Any]:
 
     injected = (path for path in leaves if path.split("/")[-2:-1] == ["hyperparams"])
     return {path: leaves[path] for path in injected if not is_scheduled(path)}
+
+
+def _of_group(opt_state: Tree, group: str | None) -> Tree:
+    if group is None:
+        return opt_state
+    check_choice("group", group, states := by_group(opt_state))
+    return states[group]
 
 
 def _holds_rate(node: Any) -> bool:

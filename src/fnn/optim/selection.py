@@ -38,8 +38,11 @@ def freeze(
         extra = translated(extra, trained, lambda part: refill(params, flatten(part)))
         part = None if params is None else trained(params)
         updates, state = inner.update(trained(grads), state, part, **extra)
-        # Adding -0.0 changes no bit of any number; adding 0.0 would turn -0.0 into 0.0.
-        still = jax.tree.map(lambda grad: jnp.full_like(grad, -0.0), grads)
-        return refill(still, flatten(updates)), state
+        return refill(still(grads), flatten(updates)), state
 
     return optax.GradientTransformationExtraArgs(lambda params: inner.init(trained(params)), update)
+
+
+def still(grads: Tree) -> Tree:
+    """Updates that change no bit of any number. Adding 0.0 would turn -0.0 into 0.0."""
+    return jax.tree.map(lambda grad: jnp.full_like(grad, -0.0), grads)

@@ -1,17 +1,23 @@
-"""Optimizers that look at a parameter's shape or norm, on the stacked copies of a `Repeat`."""
+"""Optimizers on the stacked copies of a `Repeat`."""
 
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
+from fnn.checks.arguments import check_int
 from fnn.core.declarations import Param, stacked_axes
+from fnn.core.errors import ArgumentError
 from fnn.core.module import Module, declared
-from fnn.core.paths import Tree, flatten, refill
+from fnn.core.paths import Selector, Tree, choose, flatten, refill
 from fnn.optim.arguments import extended, translated
+from fnn.optim.averaging import is_ema
 from fnn.optim.search import find
+from fnn.optim.selection import still
 
 # The states of optimizers that go by shapes or norms. LAMB's and LARS's cannot be told from others.
 _SHAPE_AWARE = {
@@ -53,6 +59,61 @@ def per_copy(
         return together(updates), state
 
     return optax.GradientTransformationExtraArgs(lambda params: inner.init(apart(params)), update)
+
+
+def freeze_copies(
+    model: Module,
+    optimizer: optax.GradientTransformation,
+    selector: Selector,
+    copies: Iterable[int],
+) -> optax.GradientTransformationExtraArgs:
+    """`optimizer`, blind to some copies in a `Repeat`. They keep every bit, and get no slots.
+
+    Args:
+        model: The model whose parameters are trained.
+        optimizer: It sees shorter stacks. `ema` goes outside this function, and `per_copy` inside.
+        selector: Picks stacked parameters: the path of the `Repeat`, say.
+        copies: Their numbers from 0, or from -1 at the end.
+
+    Raises:
+        ArgumentError: A selected parameter is in no `Repeat`, or has no such copy.
+
+    >>> model = fnn.models.GPT2(100, width=16, depth=12, heads=2, repeat=True)
+    >>> optimizer = fnn.optim.freeze_copies(model, optax.adam(1e-3), "blocks", range(8))
+    """
+    inner, params, depths = extended(optimizer), declared(model, Param), _depths(model)
+    copies, rows = [*copies], {}
+    for path in choose(params, selector):
+        if path not in depths:
+            raise ArgumentError(f"{path} is in no Repeat; fnn.optim.freeze takes whole parameters")
+        count = params[path].shape[0]
+        if beyond := [copy for copy in copies if check_int("a copy", copy, -count) >= count]:
+            raise ArgumentError(f"{path} has {count} copies, and none numbered {beyond[0]}")
+        rows[path] = np.delete(np.arange(count), copies)
+
+    def trained(tree: Tree) -> Tree:
+        leaves = flatten(tree)
+        for path in (path for path in leaves if path.rpartition("/")[0] in rows):
+            raise ArgumentError(f"{path} is a single copy; put freeze_copies outside per_copy")
+        return refill(tree, {p: x[rows[p]] for p, x in leaves.items() if p in rows})
+
+    def into(whole: Tree, part: Tree) -> Tree:
+        old, new = flatten(whole), flatten(part)
+        for path in rows.keys() & new.keys():
+            new[path] = jnp.asarray(old[path], new[path].dtype).at[rows[path]].set(new[path])
+        return refill(whole, new)
+
+    def init(params: Tree) -> Tree:
+        if find(state := inner.init(trained(params)), is_ema):
+            raise ArgumentError("put fnn.optim.ema outside freeze_copies, to average whole stacks")
+        return state
+
+    def update(grads: Tree, state: Tree, params: Tree = None, **extra: Any) -> tuple[Tree, Tree]:
+        extra = translated(extra, trained, lambda part: into(params, part))
+        updates, state = inner.update(trained(grads), state, trained(params), **extra)
+        return into(still(grads), updates), state
+
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def warn_of_stacks(model: Module, opt_state: Tree) -> None:

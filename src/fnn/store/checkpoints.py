@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import operator
 import re
@@ -15,7 +16,7 @@ from fnn.core.errors import ArgumentError, FileError
 from fnn.core.paths import Selector, Tree, flatten
 from fnn.files import PathLike, local, sweep
 from fnn.parallel.group import Group
-from fnn.store import container, shards
+from fnn.store import container, shards, unchanging
 from fnn.store.weights import conform, subset
 
 _NAME = re.compile(r"([0-9]{6,})-step-([0-9]+)\.safetensors")
@@ -197,7 +198,9 @@ def write(
     step: int,
     metrics: Mapping[str, SupportsFloat],
     extra: Mapping[str, Any],
+    earlier: unchanging.Summaries | None = None,
 ) -> Path:
+    """Arrays that are still as they were `earlier` may go into a file that checkpoints share."""
     values = {name: float(value) for name, value in metrics.items()}
     if not all(isinstance(name, str) for name in values):
         raise ArgumentError(f"the names of metrics must be text; got {[*values]}")
@@ -212,7 +215,9 @@ def write(
     path = checkpoints.directory / f"{serial:06}-step-{step}.safetensors"
     keep = [checkpoints.max_to_keep, checkpoints.keep_best, checkpoints.mode]
     info = {**old, "step": step, "metrics": values or old.get("metrics", {}), "keep": keep, **extra}
-    container.write(path, container.Contents("checkpoint", info, tree))
+    sharing = functools.partial(unchanging.set_aside, checkpoints.directory, earlier or {})
+    contents = container.Contents("checkpoint", info, tree)
+    container.write(path, contents, None if earlier is None else sharing)
     group.first(lambda: _prune(checkpoints, step))
     return path
 
@@ -246,7 +251,13 @@ def _prune(checkpoints: Checkpoints, step: int) -> None:
         for surplus in checkpoints.listing()[: -checkpoints.max_to_keep]:
             if surplus.step != best:
                 surplus.path.unlink()
-    shards.sweep(checkpoints.directory)
+    sweep_parts(checkpoints.directory)
+
+
+def sweep_parts(directory: Path) -> None:
+    """Delete what only checkpoints that are gone needed."""
+    shards.sweep(directory)
+    unchanging.sweep(directory)
 
 
 def check_shared(checkpoints: Checkpoints, group: Group) -> None:

@@ -4,16 +4,15 @@ import contextlib
 import dataclasses
 import functools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors
 import safetensors.numpy
-import xxhash
 from numpy.typing import NDArray
 
 from fnn.core.errors import FileError
@@ -33,14 +32,28 @@ class DamagedError(FileError):
 
 @dataclasses.dataclass(frozen=True)
 class Contents:
-    """What a file holds. `kind` is "weights", "checkpoint", a kind of program, or "foreign"."""
+    """What a file holds. `kind` is "weights", "checkpoint", "shared", "foreign" or a program's."""
 
     kind: str
     info: dict[str, Any]
     tree: Tree = None
 
 
-def write(path: PathLike, contents: Contents) -> None:
+class Shared(NamedTuple):
+    """The arrays at `paths` lie in another file, whose info has the hash `digest`."""
+
+    digest: str
+    paths: list[str]
+
+    def file(self, directory: Path) -> Path:
+        return directory / f"shared-{int(self.digest, 16):032x}.safetensors"
+
+
+# From a file's tensors and their summaries to those that it leaves to another.
+Sharing: TypeAlias = Callable[[dict[str, NDArray[Any]], dict[str, list[Any]]], Shared | None]
+
+
+def write(path: PathLike, contents: Contents, sharing: Sharing | None = None) -> None:
     """In a cluster, every process calls this, and the first one writes the file."""
     path = local(path)
     leaves, group = flatten(contents.tree), Group.of(contents.tree)
@@ -49,19 +62,25 @@ def write(path: PathLike, contents: Contents) -> None:
     parts = {name: unwrap_key(leaves.pop(name)) for name in apart}
     more = {"shards": shards.write(path, parts, group)} if parts else {}
     leaves = {name: to_local(leaf) for name, leaf in leaves.items()}
-    group.first(lambda: _write(path, contents, structure.tensors(leaves), more))
+    group.first(lambda: _write(path, contents, structure.tensors(leaves), more, sharing))
 
 
 def _write(
-    path: Path, contents: Contents, tensors: dict[str, NDArray[Any]], more: dict[str, Any]
+    path: Path,
+    contents: Contents,
+    tensors: dict[str, NDArray[Any]],
+    more: dict[str, Any],
+    sharing: Sharing | None,
 ) -> None:
+    summaries = {name: headers.summarize(array) for name, array in tensors.items()}
+    if shared := sharing and sharing(tensors, summaries):
+        more = more | {"shared": shared._asdict()}
+        tensors = {name: tensors[name] for name in tensors.keys() - {*shared.paths}}
     entry = {
         "kind": contents.kind,
         "info": contents.info,
         "structure": structure.encode(contents.tree),
-        "tensor_checksum": headers.digest(
-            {name: _summarize(array) for name, array in tensors.items()}
-        ),
+        "tensor_checksum": headers.digest({name: summaries[name] for name in tensors}),
         **more,
     }
     with replacing(path) as written:
@@ -83,8 +102,16 @@ def read_header(path: PathLike) -> Contents:
 def read_paths(path: PathLike) -> set[str]:
     """The paths of a file's arrays, without reading them."""
     with _opened(path) as file:
-        apart = (headers.read(file.metadata() or {}) or {}).get("shards", {}).get("arrays", ())
-        return {*file.keys(), *(name for name, *_ in apart)}
+        entry = headers.read(file.metadata() or {}) or {}
+        apart = (name for name, *_ in entry.get("shards", {}).get("arrays", ()))
+        return {*file.keys(), *apart, *entry.get("shared", {}).get("paths", ())}
+
+
+def shared_digest(path: PathLike) -> str | None:
+    """That of the file with which this one shares arrays, if there is one."""
+    with _opened(path) as file:
+        entry = headers.read(file.metadata() or {}) or {}
+        return Shared(**entry["shared"]).digest if "shared" in entry else None
 
 
 def read(path: PathLike, like: Tree = None) -> Contents:
@@ -95,7 +122,7 @@ def read(path: PathLike, like: Tree = None) -> Contents:
         summaries, arrays, float8 = {}, {}, _Float8Reader(local(path))
         for name in file.offset_keys():
             array = _tensor(file, name, float8)
-            summaries[name] = _summarize(array) if entry else None
+            summaries[name] = headers.summarize(array) if entry else None
             arrays[name] = _placed(array, models.get(name))
         if not entry:
             return Contents(FOREIGN, {}, arrays)
@@ -103,8 +130,24 @@ def read(path: PathLike, like: Tree = None) -> Contents:
             raise ValueError("its tensors do not match their checksum")
         if "shards" in entry:
             arrays |= shards.read(local(path), entry["shards"], models)
+        if "shared" in entry:
+            arrays |= _read_shared(local(path), Shared(**entry["shared"]), models)
         tree = structure.decode(entry["structure"], arrays.__getitem__)
         return Contents(entry["kind"], entry["info"], tree)
+
+
+def _read_shared(path: Path, shared: Shared, models: dict[str, Any]) -> dict[str, Any]:
+    if not (file := shared.file(path.resolve().parent)).is_file():
+        raise ValueError(
+            f"its unchanging arrays are in {file.name}, which is missing. Copy the whole folder"
+        )
+    if shared_digest(file) or headers.digest(read_header(file).info) != shared.digest:
+        raise ValueError(f"{file.name} is not the file that it was saved with")
+    try:
+        arrays = read(file, models).tree
+    except DamagedError as error:
+        raise ValueError(str(error)) from error
+    return {name: arrays[name] for name in shared.paths}
 
 
 def _tensor(file: Any, name: str, float8: "_Float8Reader") -> NDArray[Any]:
@@ -153,8 +196,3 @@ def _opened(path: PathLike) -> Iterator[Any]:
         raise FileError(f"could not read {path}: {str(error) or 'out of memory'}") from error
     except (safetensors.SafetensorError, ValueError, TypeError, KeyError, RecursionError) as error:
         raise DamagedError(f"{path} is damaged, or is no safetensors file: {error}") from error
-
-
-def _summarize(array: NDArray[Any]) -> list[Any]:
-    data = array.reshape(-1).view(np.uint8).data
-    return [array.dtype.name, list(array.shape), xxhash.xxh3_128_hexdigest(data)]

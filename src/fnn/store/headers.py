@@ -7,11 +7,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from fnn.core.errors import FileError
 
-VERSION = 1
+# Version 2 has `shared`. A file without that is written as version 1.
+VERSION = 2
 # Parsing a header takes up to thirty times its size in memory.
 MAX_BYTES = 2**26
 _LIFTED = "FNN_LARGE_HEADERS"
@@ -21,7 +24,7 @@ _MAX_GUESSES = 64
 
 def write(fields: Mapping[str, Any]) -> dict[str, str]:
     """The metadata of a file. Its checksum is that of what a reader will see."""
-    entry = json.loads(json.dumps({"version": VERSION, **fields}))
+    entry = json.loads(json.dumps({"version": 2 if "shared" in fields else 1, **fields}))
     return {"fnn": json.dumps({**entry, "checksum": digest(entry)}, separators=(",", ":"))}
 
 
@@ -58,6 +61,11 @@ def check_size(path: Path) -> None:
 def digest(value: Any, sort: bool = True) -> str:
     text = json.dumps(value, sort_keys=sort, separators=(",", ":"))
     return xxhash.xxh3_128_hexdigest(text.encode())
+
+
+def summarize(array: NDArray[Any]) -> list[Any]:
+    data = array.reshape(-1).view(np.uint8).data
+    return [array.dtype.name, list(array.shape), xxhash.xxh3_128_hexdigest(data)]
 
 
 def _digests_with_numeric_keys(entry: dict[str, Any]) -> Iterator[str]:

@@ -1,7 +1,6 @@
 """Passes over a dataset, a stretch of steps at a time."""
 
 import contextlib
-import dataclasses
 import math
 import time
 import typing
@@ -14,6 +13,7 @@ from fnn.core.errors import ArgumentError
 from fnn.core.paths import Tree
 from fnn.data import batches
 from fnn.data.batches import Batches
+from fnn.data.ragged import RaggedBatches
 from fnn.parallel.placement import group_of
 from fnn.train.feeding import loaders
 from fnn.train.feeding.blocks import Block, Blocks
@@ -22,7 +22,7 @@ from fnn.train.feeding.engine import Engine
 from fnn.train.feeding.streams import SAME, Guard, Stream, as_arrays
 from fnn.train.feeding.stretches import Stretch, Table, tabulate
 from fnn.train.step import programs
-from fnn.train.step.programs import MAX_RESIDENT_STEPS, Program
+from fnn.train.step.programs import Program
 
 # Streamed batches are held until their stretch has been checked, so that it can be replayed.
 _MAX_STREAMED_STEPS = 16
@@ -62,6 +62,8 @@ class Feed:
         self._group = group_of(engine.placement)
         if isinstance(data, Batches) and self._group.shared:
             self._group.check_equal(batches.settings(data), f"{name}. {SAME}")
+        if isinstance(data, RaggedBatches):
+            engine.expected_shapes += len(data.sizes)
         self._blocks: Blocks | None = None
         self._settings: object = None
         self._load_blocks()
@@ -86,7 +88,7 @@ class Feed:
         stream, stretch = self._stream(), None
         if self._blocks and self._cursor.batch < self._blocks.count:
             program = self.engine.program(fixed, carry, self._blocks.sample)
-            count = int(min(limit, MAX_RESIDENT_STEPS, *self._group.gather(program.pace)))
+            count = int(min(limit, program.max_steps, *self._group.gather(program.pace)))
             stretch = self._resident(self._blocks, program, fixed, carry, count)
             program.pace = _pace(stretch, began)
         else:
@@ -102,12 +104,14 @@ class Feed:
     def quick_passes(self, carry: Tree, epochs: float, steps: float) -> int:
         """How many whole passes `dispatch_passes` can take in the time of one stretch."""
         blocks = self._blocks
-        if not (blocks and blocks.is_whole and 0 < blocks.count <= MAX_RESIDENT_STEPS):
+        if not (blocks and blocks.is_whole and blocks.count):
             return 0
         if not all(self.engine.program((), carry, batch).steady for batch in self.samples(steps)):
             return 0
-        pace = self.engine.program((), carry, blocks.sample).pace
-        return int(min(epochs, min(steps, pace) // len(blocks.data), _MAX_PASSES))
+        program = self.engine.program((), carry, blocks.sample)
+        if blocks.count > program.max_steps:
+            return 0
+        return int(min(epochs, min(steps, program.pace) // len(blocks.data), _MAX_PASSES))
 
     def dispatch_passes(self, carry: Tree, count: int) -> tuple[Tree, Iterator[Table]]:
         """Start `count` passes. Returns their result, and the totals of each as they come."""
@@ -120,8 +124,8 @@ class Feed:
         for epoch in range(self._cursor.epoch, self._cursor.epoch + count):
             rest = blocks.start(Cursor(epoch))
             block = blocks.holding(0)
-            carry, values = program.many((), carry, block.arrays, block.order, bounds, size)
-            rows = [dataclasses.replace(program.row, values=values)]
+            carry, stacked = program.many((), carry, block.arrays, block.order, bounds, size)
+            rows = [stacked]
             for batch in (as_arrays(batch) for batch, _ in rest):
                 carry, row = self.engine.program((), carry, batch, held).one((), carry, batch)
                 rows.append(row)
@@ -277,10 +281,8 @@ def _many(
     def repeat(carry: Tree, i: int) -> Stretch:
         return _many(program, blocks, block, fixed, carry, cursor.replace(batch=first + i), 1)
 
-    totals, after = np.asarray(rows)[:count], cursor.replace(batch=first + count)
-    return Stretch(
-        carry, program.row.names, totals, after, lambda i: blocks.batch(order, first + i), repeat
-    )
+    table, after = tabulate([rows], count), cursor.replace(batch=first + count)
+    return Stretch(carry, *table, after, lambda i: blocks.batch(order, first + i), repeat)
 
 
 def _pace(stretch: Stretch, began: float) -> int:

@@ -27,7 +27,7 @@ class Stream:
         items: Iterator[tuple[Any, Cursor]],
         name: str,
         placement: Placement | None,
-        guard: Guard,
+        guard: Guard = contextlib.nullcontext,
     ) -> None:
         self._items, self._name, self._placement, self._guard = items, name, placement, guard
         self._group = group_of(placement)

@@ -9,13 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fnn.core.paths import Tree
+from fnn.train.feeding import tallies
 from fnn.train.feeding.cursor import Cursor
 from fnn.train.feeding.engine import Row
+from fnn.train.feeding.tallies import Stacked
 
 # For each entry, its sum and its weight, in float64.
 Sums: TypeAlias = dict[str, list[float]]
-# The names of entries, and their totals in some steps: `(steps, names, 2)`.
-Table: TypeAlias = tuple[tuple[str, ...], NDArray[Any]]
+# The names of entries, and their totals in some steps, `(steps, names, 2)`; and the tallies.
+Table: TypeAlias = tuple[tuple[str, ...], NDArray[Any], list[Stacked]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Stretch:
     Attributes:
         carry: Their result.
         totals: `(steps, names, 2)`. An entry that a step lacks has the weight 0 there.
+        tallies: Those of the entries that are no means.
         cursor: The place in the data after the last.
         batch: Gives the batch of step `i`.
         repeat: Takes step `i` again from a carry, with the same code and so the same bits.
@@ -33,6 +36,7 @@ class Stretch:
     carry: Tree
     names: tuple[str, ...]
     totals: NDArray[Any]
+    tallies: list[Stacked]
     cursor: Cursor
     batch: Callable[[int], Tree]
     repeat: Callable[[Tree, int], "Stretch"]
@@ -48,12 +52,14 @@ def tabulate(rows: Sequence[Row], stacked: int = 1) -> Table:
     """
     names = tuple({name: None for row in rows for name in row.names})
     totals, start = np.zeros((stacked + len(rows) - 1, len(names), 2)), 0
+    parts: list[Stacked] = []
     for stop, row in enumerate(rows, stacked):
         values = np.asarray(row.values)
         columns = [*map(names.index, row.names)]
         totals[start:stop, columns] = values[:stacked] if values.ndim == 3 else values
+        parts += tallies.stack(row.tallies, range(start, stop), values.ndim == 3)
         start = stop
-    return names, totals
+    return names, totals, parts
 
 
 def add(sums: Sums, names: Sequence[str], totals: NDArray[Any]) -> Sums:

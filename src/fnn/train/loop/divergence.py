@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from fnn.core.paths import Tree
 from fnn.optim.search import survives_nan
 from fnn.parallel.devices import localized
-from fnn.train.feeding import ownership, stretches
+from fnn.train.feeding import ownership, stretches, tallies
 from fnn.train.feeding.stretches import Stretch
 from fnn.train.loop.failures import Diverged
 from fnn.train.loop.plan import Job, Plan
@@ -79,6 +79,7 @@ class Watch:
             cursor=stretch.cursor,
             sums=stretches.add(position.sums, stretch.names, totals),
             totals=stretches.add(position.totals, stretch.names, totals),
+            tallies=tallies.add(position.tallies, stretch.tallies, np.flatnonzero(bad)),
             nonfinite=position.nonfinite + int(bad.sum()),
             due=self._plan.due_at(position.step + len(stretch)),
         )

@@ -116,6 +116,8 @@ class Loop:
             self._settle()
         if self._has_work():
             self._expected.rehearse(saved=saver is not None)
+            if saver:
+                saver.watch(current)
             if resumed:
                 self._progress.say(f"resuming at step {current.position.step}")
             elif not self._earlier:
@@ -198,7 +200,7 @@ class Loop:
         if (position := self._current.position).has_unreported_steps:
             row, due = self._row(), self._plan.due_after_row(position.due)
             histories.append(position.history, row)
-            self._current.move(sums={}, nonfinite=0, due=due)
+            self._current.move(sums={}, tallies={}, nonfinite=0, due=due)
             self._show_rows(1)
 
     def _row(self) -> dict[str, float]:

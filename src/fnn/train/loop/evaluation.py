@@ -17,7 +17,7 @@ from fnn.core.paths import Tree
 from fnn.parallel.devices import localized
 from fnn.parallel.group import reporting_losses
 from fnn.parallel.placement import Placement, check_placement, put_whole, split_batch
-from fnn.train.feeding import loaders, stretches
+from fnn.train.feeding import loaders, stretches, tallies
 from fnn.train.feeding.cursor import Cursor
 from fnn.train.feeding.engine import Engine
 from fnn.train.feeding.feed import Feed
@@ -35,8 +35,10 @@ def evaluate(
     data: Iterable[Any],
     *,
     placement: Placement | None = None,
-) -> dict[str, float]:
+) -> dict[str, Any]:
     """The exact mean of each of the objective's entries over `data`, in evaluation mode.
+
+    A `fnn.metrics.Tally` gives its value over all of `data`: a float, or an array.
 
     `state` is a TrainState or `(params, buffers)`. A model that draws random numbers in evaluation,
     as a VAE does, gets the same sequence of keys each time.
@@ -47,23 +49,34 @@ def evaluate(
     >>> fnn.evaluate(model, fnn.supervised(fnn.losses.squared_error), (params, {}), data)
     {'loss': 2.0}
     """
+    step = None
     if isinstance(state, TrainState):
-        state = state.params, state.buffers
+        step, state = state.step, (state.params, state.buffers)
     elif not (isinstance(state, tuple) and len(state) == 2):
         raise ArgumentError(
             f"expected a TrainState or (params, buffers); got {type(state).__name__}"
         )
-    params, buffers = jax.tree.map(functools.partial(check_integers, "the state"), state)
     with reporting_losses():
-        if placement := check_placement(placement):
-            params, buffers = placement.put(params), put_whole(placement, buffers)
-        else:
-            params, buffers = jax.device_put((params, buffers))
-        return Evaluator(model, objective, data, "data", placement)(params, buffers)
+        weights = *put_weights(*state, placement), put_whole(placement, step)
+        measured = Evaluator(model, objective, data, "data", placement)(weights)
+    return {name: np.array(x) if isinstance(x, list) else x for name, x in measured.items()}
+
+
+def put_weights(params: Params, buffers: Buffers, placement: Placement | None) -> tuple[Tree, Tree]:
+    params, buffers = jax.tree.map(
+        functools.partial(check_integers, "the state"), (params, buffers)
+    )
+    placement = check_placement(placement)
+    return placement.put(params) if placement else jax.device_put(params), put_whole(
+        placement, buffers
+    )
 
 
 class Evaluator:
-    """Evaluates again and again, with the data put on the device once."""
+    """Evaluates again and again, with the data put on the device once.
+
+    Its `weights` are the parameters, the buffers, and the global step or None.
+    """
 
     def __init__(
         self,
@@ -80,22 +93,25 @@ class Evaluator:
         engine = Engine(functools.partial(_measure, model, objective, placement), placement)
         self.feed = Feed(engine, data, name, watching=watching)
 
-    def __call__(self, params: Params, buffers: Buffers) -> dict[str, float]:
+    def __call__(self, weights: Tree) -> dict[str, Any]:
         sums: Sums = {}
-        weights, count, done = (params, buffers), self._zero(), 0
+        tallied: tallies.Tallies = {}
+        count, done = self._zero(), 0
         self.feed.start(Cursor())
         with contextlib.closing(self.feed):
             while stretch := self.feed.advance(weights, count):
-                for i in np.flatnonzero(np.isnan(stretch.totals).any((1, 2)))[:1]:
+                spoilt = np.flatnonzero(np.isnan(stretch.totals).any((1, 2)))
+                for i in sorted({*spoilt, *tallies.steps_with_nan(stretch.tallies)})[:1]:
                     # Without jit, a label out of range raises and is named. Other NaNs are shown.
                     self._measure(*localized((weights, done + i, stretch.batch(i))))
                 sums = stretches.add(sums, stretch.names, stretch.totals)
+                tallied = tallies.add(tallied, stretch.tallies)
                 count, done = stretch.carry, done + len(stretch)
-        return stretches.means(sums)
+        return stretches.means(sums) | tallies.values(tallied)
 
-    def names(self, params: Params, buffers: Buffers, batches: Iterable[Tree]) -> set[str]:
+    def names(self, weights: Tree, batches: Iterable[Tree]) -> set[str]:
         """The entries that the objective gives for any of `batches`."""
-        return self.feed.engine.names((params, buffers), self._zero(), batches)
+        return self.feed.engine.names(weights, self._zero(), batches)
 
     def _zero(self) -> Any:
         return put_whole(self._placement, np.int32(0))
@@ -109,7 +125,7 @@ class Validator:
 
     def __call__(self, state: TrainState, guard: Guard) -> dict[str, float]:
         self._evaluator.feed.guard = guard
-        measured = self._evaluator(state.params, state.buffers)
+        measured = self._evaluator((state.params, state.buffers, state.step))
         return {f"val_{name}": value for name, value in measured.items()}
 
     def prepare(self, state: TrainState) -> None:
@@ -137,7 +153,7 @@ class Validator:
         return self._evaluator.feed.engine.refresh()
 
     def _names(self, state: TrainState, batches: Iterable[Tree]) -> set[str]:
-        found = self._evaluator.names(state.params, state.buffers, batches)
+        found = self._evaluator.names((state.params, state.buffers, state.step), batches)
         return {f"val_{name}" for name in found}
 
 
@@ -149,6 +165,7 @@ def _measure(
     count: Any,
     batch: Tree,
 ) -> tuple[Any, Totals]:
-    ctx = Context(train=False, key=jax.random.fold_in(jax.random.key(0), count), buffers=weights[1])
+    (params, buffers, step), key = weights, jax.random.fold_in(jax.random.key(0), count)
+    ctx = Context(train=False, key=key, buffers=buffers, step=step)
     rows = split_batch(placement, batch)
-    return count + 1, call(measure, model, weights[0], ctx, objective, rows)[0]
+    return count + 1, call(measure, model, params, ctx, objective, rows)[0]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fnn.train.feeding import stretches
+from fnn.train.feeding import stretches, tallies
 from fnn.train.feeding.cursor import Cursor
 from fnn.train.feeding.feed import Feed
 from fnn.train.loop.divergence import Watch
@@ -31,10 +31,11 @@ class Sprinter:
         carry, passes = self._feed.dispatch_passes(current.spare_state(), count)
         rows: list[dict[str, float]] = []
         step, running = position.step, position.totals
-        for epoch, (names, totals) in enumerate(passes, position.epoch):
+        for epoch, (names, totals, parts) in enumerate(passes, position.epoch):
             self._possible &= bool(np.isfinite(totals).all())
             step, running = step + len(totals), stretches.add(running, names, totals)
             metrics = stretches.means(stretches.add({}, names, totals))
+            metrics |= tallies.values(tallies.add({}, parts))
             rows.append({"epoch": epoch, "step": step, **metrics})
         self._possible = self._possible and watch.is_sound(carry)
         if not self._possible:  # the loop takes these steps again, and looks at each

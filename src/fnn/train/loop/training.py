@@ -53,6 +53,7 @@ def fit(
     gate: Gate = "none",
     placement: Placement | None = None,
     donate: bool = False,
+    norms: bool | Selector = False,
 ) -> tuple[TrainState, History]:
     """Train with the step of `make_step`, and return the last state and the history.
 
@@ -76,6 +77,8 @@ def fit(
             the same call, with the same data.
         donate: Hold one copy of the state instead of two. `state`, and each `run.state`, is then
             used up by the next step, and a NaN falls back on the last checkpoint.
+        norms: Add the norms of gradients, updates and parameters to the history: overall if True,
+            and also for each layer that a selector picks. See `make_step`.
 
     Raises:
         Diverged: A step gave NaN or infinity.
@@ -98,7 +101,7 @@ def fit(
     if not isinstance(state, TrainState | None):
         raise ArgumentError("state must be a TrainState; see TrainState.create(..., params=params)")
     job = Job(
-        step=functools.partial(take_step, gradient, optimizer),
+        step=functools.partial(take_step, gradient, optimizer, norms),
         validation=None if validation is None else _validator(gradient, validation, plan),
         placement=placement,
         donate=donate,

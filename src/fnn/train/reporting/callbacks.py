@@ -48,8 +48,8 @@ class EarlyStopping:
     """Stops once `metric` has not improved by more than `min_delta`, `patience` times in a row.
 
     It judges each row of the history: each epoch, or each `validate_every` steps. Inside `Every`,
-    it judges a training metric by its mean since the last call. The run returns the last state. To
-    get the best one, use `Checkpoints(keep_best=...)`.
+    it judges a training metric that is a mean by its mean since the last call. The run returns the
+    last state. To get the best one, use `Checkpoints(keep_best=...)`.
 
     >>> callbacks = [fnn.EarlyStopping("val_accuracy", patience=2, mode="max")]
     """

@@ -9,6 +9,7 @@ import jax
 
 from fnn.core.errors import import_extra
 from fnn.files import PathLike, local
+from fnn.train.reporting.history import scalars
 from fnn.train.reporting.run import Run
 
 
@@ -34,7 +35,7 @@ class TensorBoard:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             # START has TensorBoard drop what a killed run wrote after its last checkpoint.
             events += [{"file_version": "brain.Event:2"}, {"session_log": {"status": "START"}}]
-        metrics = {k: v for k, v in run.metrics.items() if k != "step"}
+        metrics = {k: v for k, v in scalars(run.metrics).items() if k != "step"}
         events.append(
             {"summary": {"value": [{"tag": k, "simple_value": v} for k, v in metrics.items()]}}
         )

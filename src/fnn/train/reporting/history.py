@@ -5,6 +5,8 @@ from typing import Any, overload
 
 from fnn.core.errors import import_extra
 
+_BY_LAYER = "grad_norm/", "update_norm/", "param_norm/"
+
 
 class History(Sequence[dict[str, float]]):
     """A row for each epoch, with `epoch` (from 1), `step`, the metrics, and `val_` metrics.
@@ -42,7 +44,8 @@ class History(Sequence[dict[str, float]]):
         import_extra("matplotlib", "plot", "plotting")
         from fnn.train.reporting.plotting import curves
 
-        return curves(self._rows, columns(self), names)
+        rows = [*map(scalars, self._rows)]
+        return curves(rows, columns(History(rows)), names)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -64,5 +67,12 @@ def columns(history: History) -> list[str]:
     return [*{name: None for row in history for name in row}]
 
 
+def scalars(row: Mapping[str, Any]) -> dict[str, float]:
+    """`row` without its tables, such as a confusion matrix."""
+    return {name: value for name, value in row.items() if not isinstance(value, list)}
+
+
 def format_row(row: Mapping[str, float]) -> str:
-    return "  ".join(f"{k} {v}" if isinstance(v, int) else f"{k} {v:.4g}" for k, v in row.items())
+    """Norms by layer would fill the screen, and are left out."""
+    shown = ((k, v) for k, v in scalars(row).items() if not k.startswith(_BY_LAYER))
+    return "  ".join(f"{k} {v}" if isinstance(v, int) else f"{k} {v:.4g}" for k, v in shown)

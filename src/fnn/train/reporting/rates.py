@@ -4,12 +4,25 @@ import numpy as np
 
 from fnn.core.paths import Tree
 from fnn.optim import plateaus
+from fnn.optim.grouping import by_group, outside_groups
 from fnn.optim.rates import get_learning_rate
 from fnn.train.reporting.run import Run
 
 
 def rate_columns(state: Tree) -> dict[str, float]:
-    """The learning rate of the latest update, with any plateau's factor in it, and that factor."""
+    """The rates of the latest update, with any plateau's factor in them, and that factor."""
+    if not (groups := by_group(state)):
+        return _columns(state)
+    columns = _columns(outside_groups(state))
+    for group, inner in groups.items():
+        own = _columns(inner)
+        if "learning_rate" in own:
+            own["learning_rate"] *= columns.get("plateau_scale", 1)
+        columns |= {f"{name}/{group}": value for name, value in own.items()}
+    return columns
+
+
+def _columns(state: Tree) -> dict[str, float]:
     found = {"learning_rate": get_learning_rate(state), "plateau_scale": plateaus.scale(state)}
     known = {name: float(x) for name, x in found.items() if x is not None and not np.ndim(x)}
     if len(known) == 2:

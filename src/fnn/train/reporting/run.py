@@ -13,7 +13,7 @@ class Run:
         state: The current state. A callback may assign another, for a new learning rate, say.
         history: The rows so far.
         step: The global step, as a Python integer.
-        totals: For each of the step's metrics, its `(sum, weight)` since the run began. The
+        totals: For each of the step's means, its `(sum, weight)` since the run began. The
             difference of two readings gives the exact mean between them.
         memory: A dict that checkpoints keep, so that a callback goes on as it was after a resume.
             All callbacks share it, so each uses a key of its own. It may hold numbers, text, bytes,

@@ -42,11 +42,11 @@ def explain(gradient: Gradient, before: TrainState, after: TrainState, batch: Tr
         totals, _ = bind_and_run(gradient.model, before.params, ctx, run, taps=taps)
     except Error as error:
         return str(error)
-    if not np.isfinite(totals["loss"].sum):
+    if not np.isfinite(totals.loss.sum):
         for tap, copy in unstacked(taps.seen):
             if first_bad(tap.output, ""):
                 return f"the output of {tap.label}{_in(copy)} is the first that is not finite"
-        return f"the loss is {totals['loss'].sum}, though every layer's output is finite"
+        return f"the loss is {totals.loss.sum}, though every layer's output is finite"
 
     if culprit := _last_bad(flatten(gradient(before, batch)[0]), taps):
         return f"the loss is finite, but the gradient of {culprit} is not"

@@ -21,7 +21,7 @@ from fnn.train.step.objectives import Objective, measure
 from fnn.train.step.state import TrainState
 from fnn.train.step.totals import Totals
 
-Metrics: TypeAlias = dict[str, jax.Array]
+Metrics: TypeAlias = dict[str, Any]  # scalars, and a Tally for each entry that is no mean
 Reduction: TypeAlias = Literal["mean", "sum"]
 Gate: TypeAlias = Literal["none", "layer", "graph"]
 
@@ -65,7 +65,8 @@ def compute_gradients(
 
 
 def training_context(state: TrainState) -> Context:
-    return Context(train=True, key=jax.random.fold_in(state.key, state.step), buffers=state.buffers)
+    key = jax.random.fold_in(state.key, state.step)
+    return Context(train=True, key=key, buffers=state.buffers, step=state.step)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,7 +101,7 @@ class Gradient:
             def loss(trained: dict[str, jax.Array]) -> tuple[jax.Array, tuple[Context, Totals]]:
                 params = refill(state.params, trained)
                 totals, after = call(measure, self.model, params, ctx, self.objective, rows, summed)
-                return totals["loss"].sum / self._divisor(totals, share), (after, totals)
+                return totals.loss.sum / self._divisor(totals, share), (after, totals)
 
             grads, (after, totals) = backward.grad(loss, trained, scale, self._is_half())
             return after, (grads, totals)
@@ -120,20 +121,23 @@ class Gradient:
             keep = functools.partial(jnp.where, loss_scaling.is_skipped(state.opt_state, grads))
             buffers = refill(buffers, jax.tree.map(keep, flatten(state.buffers), flatten(buffers)))
         if survives_nan(state.opt_state):
-            buffers = _unless_spoilt(buffers, state.buffers, [totals["loss"].sum, *grads.values()])
+            buffers = _unless_spoilt(buffers, state.buffers, [totals.loss.sum, *grads.values()])
         gated = dict.fromkeys(flatten(state.params)) | self._gated(grads)
         return refill(state.params, gated), buffers, totals
 
     def metrics(self, totals: Totals) -> Metrics:
-        means = {name: total.mean() for name, total in totals.items()}
-        return means if self.reduction == "mean" else means | {"loss": totals["loss"].sum}
+        means: Metrics = {name: total.mean() for name, total in totals.means.items()}
+        return means | totals.tallies | {"loss": self.loss(totals)}
+
+    def loss(self, totals: Totals) -> jax.Array:
+        return totals.loss.mean() if self.reduction == "mean" else totals.loss.sum
 
     def hold_untrained(self, params: Params, held: Params) -> Tree:
         return refill(held, self._trained(params))
 
     def _divisor(self, totals: Totals, share: float) -> jax.Array:
         """The whole batch's weight, judged from a share of it. float16 cannot hold a bare sum."""
-        weight = totals["loss"].weight
+        weight = totals.loss.weight
         return jnp.where((weight == 0) | (self.reduction == "sum"), 1, weight / share)
 
     def _is_half(self) -> bool:

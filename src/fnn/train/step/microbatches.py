@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from fnn.core.context import Context
 from fnn.core.errors import ShapeError
 from fnn.core.paths import Tree
-from fnn.train.step.totals import batch_sizes
+from fnn.train.step.totals import Totals, batch_sizes, combine
 
-# From a context, a part and its share of the batch, to the next context and arrays to sum.
-OfPart: TypeAlias = Callable[[Context, Tree, float], tuple[Context, Tree]]
+# From a context, a part and its share of the batch, to the next context, gradients and totals.
+OfPart: TypeAlias = Callable[[Context, Tree, float], tuple[Context, tuple[Tree, Totals]]]
 
 
 def accumulate(fn: OfPart, ctx: Context, batch: Tree, parts: int) -> tuple[Context, Tree]:
@@ -25,7 +25,7 @@ def accumulate(fn: OfPart, ctx: Context, batch: Tree, parts: int) -> tuple[Conte
     carry, start = (ctx, None), 0
     for count, size in [(larger, small + 1), (parts - larger, small)]:
         if count and size:
-            carry = _add(fn, carry, _stacked(batch, start, count, size), size / total)
+            carry = _add(fn, carry, _stacked(batch, start, count, size), size / total, start > 0)
             start += count * size
     return carry
 
@@ -35,14 +35,16 @@ def _stacked(batch: Tree, start: int, count: int, size: int) -> Tree:
     return jax.tree.map(lambda x: x[rows].reshape(count, size, *x.shape[1:]), batch)
 
 
-def _add(fn: OfPart, carry: tuple[Context, Tree], stacked: Tree, share: float) -> Tree:
-    def add(carry: tuple[Context, Tree], part: Tree) -> tuple[tuple[Context, Tree], None]:
-        after, result = fn(carry[0], part, share)
-        return (after, jax.tree.map(jnp.add, carry[1], result)), None
+def _add(fn: OfPart, carry: tuple[Context, Tree], stacked: Tree, share: float, begun: bool) -> Tree:
+    def add(carry: Tree, part: Tree) -> tuple[Tree, None]:
+        ctx, (grads, totals), begun = carry
+        ctx, (more_grads, more_totals) = fn(ctx, part, share)
+        sums = jax.tree.map(jnp.add, grads, more_grads), combine(totals, more_totals, begun)
+        return (ctx, sums, True), None
 
     ctx, sums = carry
-    if sums is None:
+    if not begun:
         first = jax.tree.map(lambda x: x[0], stacked)
         _, shapes = jax.eval_shape(lambda ctx, part: fn(ctx, part, share), ctx, first)
         sums = jax.tree.map(jnp.zeros_like, shapes)
-    return jax.lax.scan(add, (ctx, sums), stacked)[0]
+    return jax.lax.scan(add, (ctx, sums, begun), stacked)[0][:2]

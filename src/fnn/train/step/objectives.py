@@ -12,11 +12,12 @@ from jax.typing import ArrayLike
 from fnn.checks.labels import pair
 from fnn.core.errors import ArgumentError
 from fnn.core.paths import Tree
+from fnn.core.tally import Tally
 from fnn.core.weighted import Weighted
 from fnn.train.step.totals import Entries, Totals, add_up, batch_sizes
 
 Objective: TypeAlias = Callable[[Any, Any], Entries]
-Measure: TypeAlias = Callable[[Any, Any], ArrayLike | Weighted]
+Measure: TypeAlias = Callable[[Any, Any], ArrayLike | Weighted | Tally]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,16 +57,17 @@ def measure(model: Any, objective: Objective, batch: Tree, summed: bool = False)
         raise ArgumentError(f'an objective returns a dict such as {{"loss": losses}}; got {got}')
     if "learning_rate" in entries:
         raise ArgumentError("the history has its own 'learning_rate'; rename that entry")
-    if summed and not isinstance(entries["loss"], Weighted) and not jnp.ndim(entries["loss"]):
+    totals, loss = add_up(entries, batch), entries["loss"]
+    if summed and not isinstance(loss, Weighted | Tally) and not jnp.ndim(loss):
         raise ArgumentError(
             "reduction='sum' needs the losses before any sum or mean, and this loss is one number"
         )
     shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(batch)]
-    square = getattr(entries["loss"], "shape", None) == (size, size) and size != 1
+    square = getattr(loss, "shape", None) == (size, size) and size != 1
     if square and {(size,), (size, 1)} & {*shapes} and all(s[1:2] != (size,) for s in shapes[1:]):
         warnings.warn(
             f"the loss has shape ({size}, {size}) for a batch of {size}: was (N, 1) broadcast "
             "against (N,)? If the shape is meant, average one axis yourself.",
             stacklevel=2,
         )
-    return add_up(entries, batch)
+    return totals

@@ -20,7 +20,9 @@ from fnn.core.paths import Tree
 from fnn.parallel.devices import sharding_of
 from fnn.train.step.traces import identify
 
-MAX_RESIDENT_STEPS = 4096
+_MAX_STEPS = 4096
+# What the rows of one dispatch may take, which large tallies reach in fewer steps.
+_ROWS_BYTES = 2**21
 # XLA gathers small batches several times faster together than one by one inside the loop.
 _GATHERED_BYTES = 2**18
 # The steps whose programs are kept for later calls.
@@ -39,6 +41,7 @@ class Program:
         many: Takes `(fixed, carry, arrays, order, bounds, size)`; see `_many`.
         carry, row: The shapes of the results.
         steady: Whether `carry` keeps its types, as `many` needs.
+        max_steps: The most steps that `many` takes at once.
         pace: The steps that fit in a dispatch, as last measured.
     """
 
@@ -47,7 +50,9 @@ class Program:
         self.steady = signature(given) == signature(self.carry)
         self.pace = 1
         self.one = jax.jit(fn, donate_argnums=(1,) if self.steady else ())
-        many = functools.partial(_many, fn, self.row)
+        row_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.row))
+        self.max_steps: int = min(max(_ROWS_BYTES // max(row_bytes, 1), 1), _MAX_STEPS)
+        many = functools.partial(_many, fn, self.row, self.max_steps)
         self.many = jax.jit(many, static_argnums=5, donate_argnums=1)
 
 
@@ -130,6 +135,7 @@ def _evaluating(jaxpr: Any, structure: Any) -> Callable[..., Any]:
 def _many(
     fn: Callable[..., Any],
     row: Any,
+    max_steps: int,
     fixed: Tree,
     carry: Tree,
     arrays: Tree,
@@ -137,7 +143,7 @@ def _many(
     bounds: jax.Array,
     size: int,
 ) -> Any:
-    """The steps on batches `bounds[0]` to `bounds[1]` of `arrays`, and the values of their rows.
+    """The steps on batches `bounds[0]` to `bounds[1]` of `arrays`, and their rows, stacked.
 
     The bounds are traced, so every stretch runs the same code and gives the same bits.
     """
@@ -145,12 +151,13 @@ def _many(
     def steps(batch: Callable[[jax.Array], Tree], first: Any, last: Any, loop: Tree) -> Any:
         def body(i: jax.Array, loop: Tree) -> Any:
             carry, row = fn(fixed, loop[0], batch(i))
-            return carry, lax.dynamic_update_index_in_dim(loop[1], row.values, i - begin, 0)
+            put = functools.partial(lax.dynamic_update_index_in_dim, index=i - begin, axis=0)
+            return carry, jax.tree.map(put, loop[1], row)
 
         return lax.fori_loop(first, last, body, loop)
 
     begin, end = bounds
-    loop = carry, jnp.zeros((MAX_RESIDENT_STEPS, *row.values.shape), row.values.dtype)
+    loop = carry, jax.tree.map(lambda x: jnp.zeros((max_steps, *x.shape), x.dtype), row)
     if order is None:
         return steps(lambda i: _rows(arrays, i * size, size), begin, end, loop)
     batches, nbytes = len(order) // size, sum(x.nbytes for x in jax.tree.leaves(arrays))

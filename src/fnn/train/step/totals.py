@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,10 @@ from jax.typing import ArrayLike
 from fnn.core.dtypes import widened
 from fnn.core.errors import ArgumentError, ShapeError
 from fnn.core.paths import Tree
+from fnn.core.tally import Tally, merged
 from fnn.core.weighted import NEGLIGIBLE, Weighted
 
-Entries: TypeAlias = Mapping[str, ArrayLike | Weighted]
+Entries: TypeAlias = Mapping[str, ArrayLike | Weighted | Tally]
 
 
 @jax.tree_util.register_dataclass
@@ -30,14 +31,40 @@ class Total:
         return self.sum / jnp.where(self.weight == 0, 1, self.weight)
 
 
-Totals: TypeAlias = dict[str, Total]
+class Totals(NamedTuple):
+    """The entries of a batch, by name."""
+
+    means: dict[str, Total]
+    tallies: dict[str, Tally]
+
+    @property
+    def loss(self) -> Total:
+        return self.means["loss"]
+
+
+def combine(earlier: Totals, later: Totals, begun: jax.Array) -> Totals:
+    """The totals of both. Until `begun`, `earlier` is zeros, which a `merge` need not pass over."""
+
+    def both(tally: Tally, sums: Tree) -> Tally:
+        sums = jax.tree.map(lambda a, b: jnp.where(begun, a, b), merged(tally, sums), sums)
+        return dataclasses.replace(tally, sums=sums)
+
+    tallies = {name: both(x, later.tallies[name].sums) for name, x in earlier.tallies.items()}
+    return Totals(jax.tree.map(jnp.add, earlier.means, later.means), tallies)
 
 
 def add_up(entries: Entries, batch: Tree) -> Totals:
     if taken := {"epoch", "step"} & {*entries}:
         raise ArgumentError(f"the history has its own {taken.pop()!r}; rename that entry")
-    sizes = batch_sizes(batch)
-    return {name: _total(name, entry, sizes) for name, entry in entries.items()}
+    if isinstance(entries.get("loss"), Tally):
+        raise ArgumentError("the loss must be an array or an fnn.Weighted; a Tally is for metrics")
+    sizes, totals = batch_sizes(batch), Totals({}, {})
+    for name, entry in entries.items():
+        if isinstance(entry, Tally):
+            totals.tallies[name] = jax.tree.map(widened, entry)
+        else:
+            totals.means[name] = _total(name, entry, sizes)
+    return totals
 
 
 def batch_sizes(batch: Tree) -> list[Any]:

@@ -1,6 +1,7 @@
 """The optimizer's update, and the whole step."""
 
 import functools
+import itertools
 import re
 import warnings
 from collections.abc import Callable
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 import optax
 
 from fnn.core.context import Params
-from fnn.core.dependence import depends
+from fnn.core.dependence import depends, used_leaves
 from fnn.core.dtypes import is_half
 from fnn.core.errors import ArgumentError
 from fnn.core.module import Module
@@ -22,6 +23,7 @@ from fnn.optim.search import find, holds
 from fnn.parallel.placement import Placement, hold
 from fnn.train.step import loss_scaling
 from fnn.train.step.gradients import Gate, Gradient, Metrics, Reduction
+from fnn.train.step.norms import measure_norms
 from fnn.train.step.objectives import Objective
 from fnn.train.step.state import TrainState
 from fnn.train.step.totals import Totals
@@ -42,11 +44,18 @@ def make_step(
     microbatches: int = 1,
     gate: Gate = "none",
     placement: Placement | None = None,
+    norms: bool | Selector = False,
 ) -> Callable[[TrainState, Any], tuple[TrainState, Metrics]]:
     """The pure function `step(state, batch) -> (state, metrics)`, for you to `jax.jit`.
 
     It is `compute_gradients`, which explains the options, and then `apply_gradients`. The metrics
-    are the means of the objective's entries, before the update.
+    are the means of the objective's entries, before the update. One that is no mean comes as its
+    `fnn.metrics.Tally`.
+
+    With `norms=True` they include `grad_norm`, `update_norm` and `param_norm`: the Euclidean norms
+    over all parameters that are not frozen, of the gradient before any clipping, of the change,
+    and of the values before it. A selector adds them for each layer that it picks, as in
+    `grad_norm/head`, and for each copy of a layer in a `Repeat`, as in `grad_norm/blocks/0`.
 
     >>> model, optimizer = fnn.nn.Linear(1, 1), optax.sgd(0.1)
     >>> step = jax.jit(fnn.make_step(model, fnn.supervised(fnn.losses.squared_error), optimizer))
@@ -58,7 +67,7 @@ def make_step(
     gradient = Gradient(model, objective, wrt, reduction, microbatches, gate, placement)
 
     def step(state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
-        state, totals = take_step(gradient, optimizer, state, batch)
+        state, totals = take_step(gradient, optimizer, norms, state, batch)
         return state, gradient.metrics(totals)
 
     return step
@@ -98,13 +107,17 @@ def apply_gradients(
 
 
 def take_step(
-    gradient: Gradient, optimizer: optax.GradientTransformation, state: TrainState, batch: Tree
+    gradient: Gradient,
+    optimizer: optax.GradientTransformation,
+    norms: bool | Selector,
+    state: TrainState,
+    batch: Tree,
 ) -> tuple[TrainState, Totals]:
     def at(params: Params) -> TrainState:
         return state.replace(params=gradient.hold_untrained(params, state.params))
 
     def value_fn(params: Params) -> jax.Array:
-        return gradient.metrics(gradient(at(params), batch, value_only=True)[2])["loss"]
+        return gradient.loss(gradient(at(params), batch, value_only=True)[2])
 
     def grad_fn(params: Params, _: int) -> Params:
         return _dense(gradient(at(params), batch)[0], params)
@@ -116,14 +129,30 @@ def take_step(
                 "page on optimizers has that step."
             )
     grads, buffers, totals = gradient(state, batch)
-    loss = gradient.metrics(totals)["loss"]
+    loss = gradient.loss(totals)
     extra: dict[str, Any] = {"value": loss, "value_fn": value_fn}
     if holds(state.opt_state, optax.contrib.SAMState):
         extra["grad_fn"] = grad_fn
     if holds(state.opt_state, optax.contrib.SophiaState, optax.contrib.HutchinsonState):
         extra["obj_fn"] = value_fn
     after = apply_gradients(optimizer, state.replace(buffers=buffers), grads, **extra)
+    if norms is not False:
+        trained = _trained(optimizer, state, grads, extra)
+        measured = measure_norms(gradient.model, norms, grads, state.params, after.params, trained)
+        if taken := measured.keys() & {*totals.means, *totals.tallies}:
+            raise ArgumentError(f"norms= gives its own {min(taken)!r}; rename that entry")
+        totals.means.update(measured)
     return hold(gradient.placement, after), totals
+
+
+def _trained(
+    optimizer: optax.GradientTransformation, state: TrainState, grads: Params, extra: dict[str, Any]
+) -> list[str]:
+    """The parameters whose gradient the optimizer reads. Nothing else computes the others'."""
+    if loss_scaling.is_scaled(state.opt_state):
+        state = state.replace(opt_state=state.opt_state.inner)
+    used = used_leaves(lambda g: _update(optimizer, _dense(g, state.params), state, extra), grads)
+    return [*itertools.compress(flatten(grads), used)]
 
 
 def _update(

@@ -9,6 +9,7 @@ import numpy as np
 
 from fnn.core.errors import FileError
 from fnn.store import values
+from fnn.train.feeding import tallies as tallying
 from fnn.train.feeding.cursor import Cursor
 from fnn.train.feeding.stretches import Sums, means
 from fnn.train.reporting.history import History
@@ -43,7 +44,7 @@ class Position:
         first_step, first_epoch: The step and the pass at which the run began.
         lead_in: It began in the middle of that pass, which so is none of its `epochs`.
         history: The rows so far. It only grows, and the positions of one run share it.
-        sums, nonfinite: The totals since the last row, and the steps left out of them.
+        sums, tallies, nonfinite: The totals since the last row, and the steps left out of them.
         totals: The totals since the run began.
         due: The names of the callbacks that have yet to run at this step.
         memory: `run.memory` as text, if the run is saved.
@@ -56,6 +57,7 @@ class Position:
     lead_in: bool = False
     history: History = dataclasses.field(default_factory=History)
     sums: Sums = dataclasses.field(default_factory=dict)
+    tallies: tallying.Tallies = dataclasses.field(default_factory=dict)
     nonfinite: int = 0
     totals: Sums = dataclasses.field(default_factory=dict)
     due: tuple[str, ...] = ()
@@ -85,13 +87,17 @@ class Position:
 
     @property
     def metrics(self) -> dict[str, float]:
-        return self.row or means(self.sums)
+        return self.row or means(self.sums) | tallying.values(self.tallies)
 
 
 def to_json(position: Position, cursors: list[dict[str, Any]]) -> dict[str, Any]:
     """`cursors` has the place of each process."""
     own = {name: value for name, value in vars(position).items() if name != "cursor"}
-    plain = {"history": [*map(_plain_row, position.history)], "origin": vars(position.origin)}
+    plain: dict[str, Any] = {
+        "history": [*map(_plain_row, position.history)],
+        "origin": vars(position.origin),
+    }
+    plain["tallies"] = tallying.to_json(position.tallies)
     return {"version": VERSION, **own, **plain, "cursors": cursors}
 
 
@@ -106,6 +112,7 @@ def from_json(record: dict[str, Any], cursor: dict[str, Any]) -> Position:
     fields.update(
         cursor=Cursor(**cursor),
         history=History(record["history"]),
+        tallies=tallying.from_json(record.get("tallies", {})),
         due=tuple(record.get("due", ())),
         origin=Origin(**record.get("origin", {})),
     )

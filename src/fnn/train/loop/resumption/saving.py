@@ -15,6 +15,7 @@ from fnn.data.batches import Batches, settings
 from fnn.files import PathLike
 from fnn.parallel.group import Group
 from fnn.store import checkpoints as folder
+from fnn.store import unchanging
 from fnn.store.checkpoints import Checkpoints
 from fnn.store.weights import conform
 from fnn.train.feeding import loaders, ownership
@@ -23,7 +24,7 @@ from fnn.train.loop.resumption import origins
 from fnn.train.loop.resumption import position as positions
 from fnn.train.loop.resumption.current import Current
 from fnn.train.loop.resumption.position import Position
-from fnn.train.reporting.history import History
+from fnn.train.reporting.history import History, scalars
 from fnn.train.step import programs
 
 
@@ -41,6 +42,13 @@ class Saver:
         self._settings = settings(data) if isinstance(data, Batches) else {"length": self._length}
         # The position that the folder has, or that there is no need to write.
         self.saved: Position | None = None
+        self._first_step = 0
+        self._first: unchanging.Summaries = {}
+
+    def watch(self, current: Current) -> None:
+        """Note the arrays before the first step, so that frozen ones are written only once."""
+        self._first_step = current.position.step
+        self._first = unchanging.summaries(current.state) if current.group.index == 0 else {}
 
     def resume(self, current: Current, has_work: Callable[[Position], bool]) -> bool:
         """Claim the folder, and move `current` to its latest checkpoint if it has one."""
@@ -71,11 +79,12 @@ class Saver:
             return
         record = positions.to_json(position, Group.of(state).gather(vars(position.cursor)))
         weak = [path for path, leaf in flatten(state).items() if getattr(leaf, "weak_type", False)]
-        metrics = position.row or row or {}
+        metrics = scalars(position.row or row or {})
         if self.required_metric not in (None, *metrics):
             metrics = {}
         extra = {"run": record | {"data": self._settings, "weak": weak}}
-        folder.write(self.checkpoints, state, position.step, metrics, extra)
+        earlier = self._first if position.step > self._first_step else {}
+        folder.write(self.checkpoints, state, position.step, metrics, extra, earlier)
         self.saved = position
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Metrics. Like losses, each returns one value per label."""
+"""Accuracy, which like a loss is one value for each label."""
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,6 @@ from fnn.checks.values import in_range, is_distribution, nan_unless
 from fnn.core.dtypes import widened
 from fnn.core.errors import ArgumentError
 from fnn.core.weighted import Weighted
-
-__all__ = ["accuracy", "weighted_accuracy"]
 
 
 def accuracy(scores: ArrayLike, labels: ArrayLike, *, k: int = 1) -> jax.Array:

@@ -1,0 +1,79 @@
+"""How PyTorch names and lays out the arrays of a layer."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+from numpy.typing import NDArray
+
+from fnn import nn
+from fnn.core.module import Module
+from fnn.nn.recurrent import Cell
+
+Layout: TypeAlias = Callable[[NDArray[Any]], NDArray[Any]]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TorchConvention:
+    """What `from_torch` and `to_torch` need to know of a layer, wherever in a model it is.
+
+    A layer declares it as the class attribute, or the property, `torch_convention`. Paths and names
+    are from that layer on, and `*` stands for one part of both. Where two conventions speak of the
+    same thing, the outer layer's holds.
+
+    Args:
+        names: PyTorch's name for a child or an array, by path. A child's arrays get its name, a dot
+            and their own, unless its name has a `{}` for theirs. Arrays that get the same name are
+            the parts of one fused tensor, in order.
+        layouts: For an array, a function from it, in NumPy, to PyTorch's tensor. It may only move
+            elements, so that the way back follows from it.
+        flattened: For a Linear or a norm that takes flattened feature maps, their channels.
+        dense_in_out: Each Linear is stored as `(in, out)`, as Hugging Face's Conv1D is.
+
+    >>> class Projection(fnn.Module):
+    ...     torch_convention = fnn.interop.TorchConvention(
+    ...         names={"matrix": "proj.weight"}, layouts={"matrix": np.transpose}
+    ...     )
+    ...     def __init__(self):
+    ...         self.matrix = fnn.param((3, 2), fnn.init.Normal())
+    ...     def __call__(self, x):
+    ...         return x @ self.matrix
+    >>> model = fnn.nn.Sequential(head=Projection())
+    >>> tensors = fnn.interop.to_torch(model, model.init(jax.random.key(0)))
+    >>> tensors["head.proj.weight"].shape
+    (2, 3)
+    """
+
+    names: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    layouts: Mapping[str, Layout] = dataclasses.field(default_factory=dict)
+    flattened: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    dense_in_out: bool = False
+
+
+_PROJECTIONS = "query", "key", "value"
+_NAMES: dict[type[Module], dict[str, str]] = {
+    nn.BatchNorm: {"mean": "running_mean", "var": "running_var"},
+    nn.MultiHeadAttention: {**dict.fromkeys(_PROJECTIONS, "in_proj_{}"), "out": "out_proj"},
+    nn.TransformerBlock: {"attention": "self_attn", "up": "linear1", "down": "linear2"},
+    Cell: {"input": "{}_ih", "hidden": "{}_hh"},
+    nn.RNN: {"forward": "{}_l0", "backward": "{}_l0_reverse"},
+    nn.StackedRNN: {"layers/*/forward": "{}_l*", "layers/*/backward": "{}_l*_reverse"},
+}
+
+
+def declared_by(module: Module) -> TorchConvention | None:
+    """A wrapper would pass on that of its layer."""
+    own = None if module._fnn_wraps else getattr(module, "torch_convention", None)
+    return own if isinstance(own, TorchConvention) else None
+
+
+def built_in(module: Module) -> Iterator[TorchConvention]:
+    """Those of fnn's layers, which cannot import this package."""
+    if (
+        isinstance(module, nn.MultiHeadAttention)
+        and module.key.in_features != module.query.in_features
+    ):
+        yield TorchConvention(names={name: f"{name[0]}_proj_{{}}" for name in _PROJECTIONS})
+    for kind, names in _NAMES.items():
+        if isinstance(module, kind):
+            yield TorchConvention(names=names)

@@ -1,0 +1,124 @@
+"""The area under the ROC curve, from histograms of the scores.
+
+A positive and a negative sample in different bins are ranked exactly. Within a bin, each side is
+taken to be normal, with the mean and the variance that it has there. That is exact for a single
+pair and for true ties.
+"""
+
+import functools
+import math
+import warnings
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from fnn.checks.arguments import check_choice, check_int
+from fnn.core.errors import ArgumentError
+from fnn.core.tally import Tally
+from fnn.metrics import histograms
+from fnn.metrics.samples import Decisions, check_binary, ratio, read_decisions
+
+_MAX_BINS = 2**21  # of all classes together
+# The variance within a bin that rounding can make, in squared widths of a bin.
+_NOISE = 1e-8
+# If more of the pairs than this share a bin, and are no ties, the area may be 1e-3 off.
+_CROWDED = 0.15
+
+
+def auc(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    average: Literal["macro", "weighted", "binary"] | None = "macro",
+    multilabel: bool = False,
+    weights: ArrayLike | None = None,
+    ignore: int | None = None,
+    bins: int | None = None,
+) -> Tally:
+    """The area under the ROC curve: the chance that a sample of a class outranks one of another.
+
+    Each class is ranked against the rest by its softmax probability, as with scikit-learn's
+    `multi_class="ovr"`. A class with no sample, or with all of them, scores 0.5 and is left out of
+    the average, which is 0.5 if no class is left. A NaN logit, or a label out of range under
+    `jax.jit`, makes the result NaN.
+
+    Args:
+        logits: `(..., classes)`, or a single logit for each sample, `(samples,)` or `(..., 1)`.
+        labels: Integers, `(...)`, or one-hot floats. For a single logit, 0 or 1.
+        average: "macro" is the mean over the classes, and "weighted" weights that by their labels.
+            "binary" is for two classes. None gives an array with the score of each class.
+        multilabel: Each logit is a score of its own, and `labels` has a 0 or 1 for each.
+        weights: How much each sample counts: the mask of a padded batch, say.
+        ignore: A label whose samples do not count.
+        bins: The size of each class's histogram, which spans that class's log-odds: 2048 for one
+            or two logits, and else 256. That is within 1e-3 of the exact area. Where outliers
+            leave the other scores too few bins, a warning says so.
+
+    >>> scores, labels = jnp.array([-2.0, 0.5, 0.0, 3.0]), jnp.array([0, 0, 1, 1])
+    >>> float(fnn.metrics.auc(scores, labels))
+    0.75
+    """
+    if average is not None:
+        check_choice("average", average, ["macro", "weighted", "binary"])
+    binary = average == "binary"
+    found = read_decisions(logits, labels, weights, ignore, multilabel=multilabel, binary=binary)
+    if binary:
+        check_binary(found)
+    classes = found.logits.shape[1]
+    if bins is None:
+        bins = 2048 if classes <= 2 else 256
+    if classes * check_int("bins", bins, 2) > _MAX_BINS:
+        raise ArgumentError(
+            f"{classes} classes of {bins} bins are more than the limit of {_MAX_BINS} bins in all"
+        )
+    sums = histograms.count(_log_odds(found), found.truth, found.weights, bins)
+    sums = sums._replace(soundness=1 + found.spoilt)
+    return Tally(sums, functools.partial(_area, average), histograms.merge)
+
+
+def _log_odds(found: Decisions) -> jax.Array:
+    """Of each class against the mean of the rest, so that an undecided model gives 0."""
+    if not found.exclusive:
+        return found.logits
+    limit = jnp.finfo(found.logits.dtype).max / 4  # type: ignore[no-untyped-call]
+    logits, classes = found.logits.clip(-limit, limit), found.logits.shape[1]
+    first = logits.argmax(1, keepdims=True) == jnp.arange(classes)
+    best = logits.max(1, keepdims=True)
+    second = jnp.where(first, -limit, logits).max(1, keepdims=True)
+    # The rest of the best class is summed apart, since taking it from the total would leave noise.
+    rest_of_best = jnp.exp(jnp.where(first, -limit, logits - second)).sum(1, keepdims=True)
+    shares = jnp.exp(logits - best)
+    rest = jnp.where(first, rest_of_best, shares.sum(1, keepdims=True) - shares)
+    return logits - jnp.where(first, second, best) - jnp.log(rest / (classes - 1))
+
+
+def _area(average: str | None, sums: histograms.Histograms) -> Any:
+    xp = sums.moments.__array_namespace__()
+    counts, distances, squares = sums.moments
+    means = ratio(distances, counts)
+    variances = xp.maximum(ratio(squares, counts) - means**2, 0).sum(0)
+    gaps = (means[1] - means[0]) / xp.sqrt(variances + _NOISE)
+    within = (1 + xp.tanh(gaps * (0.7979 + 0.0357 * gaps * gaps))) / 2  # the normal distribution
+    negatives, positives = counts
+    outranked = xp.cumsum(negatives, 1) - negatives * (1 - within)
+    pairs = positives.sum(1) * negatives.sum(1)
+    if xp is np:
+        _warn_if_crowded(ratio((positives * negatives * (variances > 100 * _NOISE)).sum(1), pairs))
+    spoilt = xp.where(sums.soundness == 1, 0, math.nan)
+    areas = ratio((positives * outranked).sum(1), pairs, 0.5) + spoilt
+    if average is None:
+        return areas
+    shares = (pairs != 0) * (positives.sum(1) if average == "weighted" else 1)
+    return ratio((areas * shares).sum(), shares.sum(), 0.5) + spoilt
+
+
+def _warn_if_crowded(shares: Any) -> None:
+    if shares.mean() > _CROWDED:
+        warnings.warn(
+            "the AUC is rough, since many scores lie close together and others far from them; "
+            "give fnn.metrics.auc more bins",
+            stacklevel=1,
+        )

@@ -1,0 +1,107 @@
+"""Metrics of predicted numbers."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from fnn.checks.labels import pair
+from fnn.core.dtypes import widened
+from fnn.core.tally import Tally
+from fnn.metrics.samples import ratio, spread
+
+
+def rmse(predictions: ArrayLike, targets: ArrayLike, *, weights: ArrayLike | None = None) -> Tally:
+    """The root of the mean squared error. Of several outputs, the mean of theirs.
+
+    Args:
+        predictions: `(samples,)`, or `(..., outputs)`.
+        targets: The same shape, give or take a last axis of size 1.
+        weights: How much each sample counts: the mask of a padded batch, say. With the whole shape
+            of `targets`, each element is a sample of one output.
+
+    >>> float(fnn.metrics.rmse(jnp.array([3.0, 3.0]), jnp.array([1.0, 5.0])))
+    2.0
+    """
+    errors, _, weights = _table(predictions, targets, weights)
+    return Tally(((weights * errors**2).sum(0), weights.sum(0)), _root_of_mean)
+
+
+def r2(predictions: ArrayLike, targets: ArrayLike, *, weights: ArrayLike | None = None) -> Tally:
+    """The share of the targets' variance that is explained. Of several outputs, the mean of theirs.
+
+    Targets that are all equal give 1 if they are met exactly, and else 0, as in scikit-learn.
+
+    Args:
+        predictions: `(samples,)`, or `(..., outputs)`.
+        targets: The same shape, give or take a last axis of size 1.
+        weights: How much each sample counts: the mask of a padded batch, say. With the whole shape
+            of `targets`, each element is a sample of one output.
+
+    >>> float(fnn.metrics.r2(jnp.array([2.0, 4.0]), jnp.array([1.0, 5.0])))
+    0.75
+    """
+    errors, targets, weights = _table(predictions, targets, weights)
+    weight = weights.sum(0)
+    # From one of the targets, so that equal ones have no spread at all.
+    some = jnp.take_along_axis(targets, (weights != 0).argmax(0, keepdims=True), 0)[0]
+    pivot = some + ratio((weights * (targets - some)).sum(0), weight)
+    sums = _Spread(
+        pivots=jnp.ones_like(weight),
+        pivot=pivot,
+        weight=weight,
+        first=(weights * (targets - pivot)).sum(0),
+        second=(weights * (targets - pivot) ** 2).sum(0),
+        errors=(weights * errors**2).sum(0),
+    )
+    return Tally(sums, _explained, _around_one_pivot)
+
+
+class _Spread(NamedTuple):
+    """Moments around a pivot, since those around zero lose the variance of large targets.
+
+    `pivots` is 1 unless the arrays were added by hand, which would add the pivots too.
+    """
+
+    pivots: Any
+    pivot: Any
+    weight: Any
+    first: Any
+    second: Any
+    errors: Any
+
+
+def _around_one_pivot(a: _Spread, b: _Spread) -> _Spread:
+    pivot = a.pivot.__array_namespace__().where(a.weight >= b.weight, a.pivot, b.pivot)
+    first = second = 0
+    for part in a, b:
+        shift = part.pivot - pivot
+        first += part.first + shift * part.weight
+        second += part.second + shift * (2 * part.first + shift * part.weight)
+    pivots = a.pivots * b.pivots
+    return _Spread(pivots, pivot, a.weight + b.weight, first, second, a.errors + b.errors)
+
+
+def _explained(sums: _Spread) -> Any:
+    variation = sums.second - ratio(sums.first**2, sums.weight)
+    scores = 1 - ratio(sums.errors, variation, (sums.errors != 0) + 0 * sums.errors)
+    sound = (sums.pivots == 1) & (sums.weight != 0)
+    return scores.__array_namespace__().where(sound, scores, float("nan")).mean()
+
+
+def _root_of_mean(sums: Any) -> Any:
+    squares, weight = sums
+    return ((squares / weight) ** 0.5).mean()
+
+
+def _table(
+    predictions: ArrayLike, targets: ArrayLike, weights: ArrayLike | None
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The errors, the targets and their weights, each `(samples, outputs)`."""
+    predictions, targets = jax.lax.stop_gradient(pair(widened(predictions), widened(targets)))
+    by_element = weights is not None and jnp.ndim(weights) >= targets.ndim
+    outputs = 1 if by_element or targets.ndim < 2 else targets.shape[-1]
+    weights = spread(weights, targets.shape)
+    errors, targets = (jnp.where(weights == 0, 0, x) for x in (predictions - targets, targets))
+    return errors.reshape(-1, outputs), targets.reshape(-1, outputs), weights.reshape(-1, outputs)

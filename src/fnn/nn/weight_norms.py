@@ -1,0 +1,118 @@
+"""Modules that normalize a weight, for `fnn.parametrize`."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fnn.checks.arguments import check_int
+from fnn.core.context import Params
+from fnn.core.declarations import Buffer, param
+from fnn.core.dtypes import widened
+from fnn.core.effects import is_training
+from fnn.core.errors import ArgumentError
+from fnn.core.module import Module
+from fnn.init import Constant
+
+# The power iterations that stand in for a history, where the buffers are fresh.
+_FIRST_ITERATIONS = 50
+
+
+class WeightNorm(Module, keeps_precision=True):
+    """`scale · weight / ‖weight‖`, with a trained `scale` for each output. It starts as the norm.
+
+    Args:
+        shape: That of the weight, which `fnn.parametrize` passes.
+        axis: The axis that keeps a scale for each index. The last is PyTorch's `dim=0` in a Linear
+            or a convolution, and its `dim=1` in a transposed one. None gives one scale in all.
+
+    >>> layer = fnn.parametrize(fnn.nn.Conv1d(4, 8, 3), "weight", fnn.nn.WeightNorm)
+    """
+
+    def __init__(self, shape: Sequence[int], *, axis: int | None = -1) -> None:
+        self.axis = None if axis is None else _check_axis(axis, shape)
+        self.scale = param(() if self.axis is None else (shape[self.axis],), Constant(1.0))
+
+    def __call__(self, weight: jax.Array) -> jax.Array:
+        norm = self._norm(weight := widened(weight))
+        return weight * (self.scale.reshape(norm.shape) / jnp.where(norm == 0, 1, norm))
+
+    def invert(self, weight: jax.Array) -> tuple[jax.Array, Params]:
+        """The stored array and the parameters that give `weight`."""
+        norm = self._norm(widened(weight))
+        # A direction of zeros would get no gradient under a scale of zero.
+        return weight, {"scale": jnp.where(norm == 0, 1, norm).reshape(self.scale.shape)}
+
+    def _norm(self, weight: jax.Array) -> jax.Array:
+        others = tuple(axis for axis in range(weight.ndim) if axis != self.axis)
+        return _root(jnp.square(weight).sum(others, keepdims=True))
+
+
+class SpectralNorm(Module):
+    """`weight` over its largest singular value, as a matrix with a row for each output.
+
+    As in PyTorch, the buffers `u` and `v` estimate the singular vectors, and each call in training
+    improves them. Fresh buffers are zero, and stand for 50 iterations on the weight at hand.
+
+    Args:
+        shape: That of the weight, which `fnn.parametrize` passes.
+        axis: That of the outputs.
+        iterations: Power iterations in each call.
+
+    >>> critic = fnn.parametrize(fnn.models.MLP([2, 16, 1]), "**/weight", fnn.nn.SpectralNorm)
+    """
+
+    def __init__(self, shape: Sequence[int], *, axis: int = -1, iterations: int = 1) -> None:
+        self.axis = _check_axis(axis, shape)
+        self.iterations = check_int("iterations", iterations)
+        self.u = Buffer((shape[axis],), Constant())
+        self.v = Buffer((math.prod(shape) // max(shape[axis], 1),), Constant())
+
+    def __call__(self, weight: jax.Array) -> jax.Array:
+        weight = widened(weight)
+        matrix = jnp.moveaxis(weight, self.axis, 0).reshape(*self.u.shape, *self.v.shape)
+        u, v = self._singular_vectors(jax.lax.stop_gradient(matrix))
+        if is_training(self):
+            self.u.set(u)
+            self.v.set(v)
+        largest = (u * _product(matrix, v)).sum()
+        return weight / jnp.where(largest == 0, 1, largest)
+
+    def _singular_vectors(self, matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def improve(_: int, vectors: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            u = _unit(_product(matrix, vectors[1]))
+            return u, _unit(_product(matrix.T, u))
+
+        u, v = (buffer.value.astype(matrix.dtype) for buffer in (self.u, self.v))
+        fresh = ~v.any()
+        v = jnp.where(fresh, np.random.RandomState(0).normal(size=v.shape).astype(v.dtype), v)
+        count = jnp.where(fresh, _FIRST_ITERATIONS, self.iterations * is_training(self))
+        u, v = jax.lax.fori_loop(0, count, improve, (u, v))
+        return u, v
+
+
+def _check_axis(axis: int, shape: Sequence[int]) -> int:
+    if len(shape) < 2:
+        raise ArgumentError(
+            f"expected a weight with two or more axes; got {shape}. Leave biases and norms out of "
+            "the selector, as with fnn.paths_of."
+        )
+    if check_int("axis", axis, -len(shape)) >= len(shape):
+        raise ArgumentError(f"a weight of shape {shape} has no axis {axis}")
+    return axis % len(shape)
+
+
+def _product(matrix: jax.Array, vector: jax.Array) -> jax.Array:
+    return jnp.matmul(matrix, vector, precision="highest")
+
+
+def _root(square: jax.Array) -> jax.Array:
+    """With a gradient of 0, not NaN, at 0."""
+    return jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square)))
+
+
+def _unit(vector: jax.Array) -> jax.Array:
+    length = jnp.linalg.norm(vector)
+    return vector / jnp.where(length == 0, 1, length)

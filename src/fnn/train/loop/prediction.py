@@ -1,0 +1,131 @@
+"""A model's outputs for a whole dataset."""
+
+import functools
+import itertools
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from fnn.core.context import Buffers, Context, Params
+from fnn.core.errors import ArgumentError, ShapeError
+from fnn.core.module import Module, call
+from fnn.core.paths import Tree, describe
+from fnn.data.batches import Batches
+from fnn.parallel.devices import to_local
+from fnn.parallel.group import reporting_losses
+from fnn.parallel.placement import Placement, split_batch
+from fnn.train.feeding import loaders
+from fnn.train.feeding.cursor import Cursor
+from fnn.train.feeding.streams import Stream
+from fnn.train.loop.evaluation import put_weights
+from fnn.train.step import programs
+from fnn.train.step.totals import batch_sizes
+
+
+def predict_batches(
+    model: Module,
+    params: Params,
+    buffers: Buffers,
+    batches: Iterable[Any],
+    *,
+    fn: Callable[[Any, Any], Any] | None = None,
+    placement: Placement | None = None,
+) -> Any:
+    """The outputs of `model` in evaluation mode, joined along their first axis, as NumPy arrays.
+
+    The device holds two batches and their outputs at a time, however long the data is.
+
+    Args:
+        model, params, buffers: As for `fnn.predict`.
+        batches: Any iterable. Each item is the model's one argument.
+        fn: Called as `fn(bound_model, batch)` in place of the model. For batches of
+            `(inputs, targets)`, it is `lambda model, batch: model(batch[0])`.
+        placement: Split each batch over its devices. In a cluster, every process gets all outputs.
+
+    Returns:
+        An array, or a tree of them if the model returns a tree.
+
+    Raises:
+        ShapeError: An output lacks a row for each example, or its other axes change.
+
+    >>> model = fnn.nn.Linear(3, 2)
+    >>> batches = fnn.data.Batches(np.ones((10, 3)), 4)
+    >>> fnn.predict_batches(model, model.init(jax.random.key(0)), {}, batches).shape
+    (10, 2)
+    """
+    loaders.check(batches, "batches")
+    if isinstance(batches, Batches) and (batches.shuffle or batches.drop_last):
+        warnings.warn(
+            "the batches have shuffle or drop_last, so the outputs will not match the data's rows",
+            stacklevel=2,
+        )
+    programs.load_extensions()
+    forward = functools.partial(_forward, model, fn or _call, placement)
+    with reporting_losses():
+        weights = put_weights(params, buffers, placement)
+        outputs = _dispatched(forward, weights, batches, placement)
+        # Each is fetched once the next is under way.
+        parts = [_fetched(y) for y, _ in itertools.pairwise(itertools.chain(outputs, [None]))]
+    if not parts:
+        raise ArgumentError("there are no batches. A generator is used up after one pass.")
+    return jax.tree.map(_joined, *parts)
+
+
+def _dispatched(
+    forward: Callable[..., Any], weights: Tree, batches: Iterable[Any], placement: Placement | None
+) -> Iterator[Tree]:
+    stream = Stream(zip(batches, itertools.repeat(Cursor())), "batches", placement)
+    traced: dict[Any, programs.Program] = {}
+    while stream.peek():
+        batch = stream.upcoming()
+        stream.drop()
+        if (shapes := programs.signature(batch)) not in traced:
+            first = next(iter(traced.values()), None)
+            traced[shapes] = programs.trace(forward, weights, (), batch, first=first)[0]
+        yield traced[shapes].one(weights, (), batch)[1]
+
+
+def _call(model: Any, batch: Tree) -> Any:
+    try:
+        return model(batch)
+    except Exception as error:
+        if isinstance(batch, tuple | list):
+            error.add_note(
+                "For batches of (inputs, targets), pass fn=lambda m, batch: m(batch[0])."
+            )
+        raise
+
+
+def _forward(
+    model: Module,
+    fn: Callable[[Any, Any], Any],
+    placement: Placement | None,
+    weights: Tree,
+    carry: Tree,
+    batch: Tree,
+) -> tuple[Tree, Tree]:
+    ctx = Context(train=False, buffers=weights[1])
+    outputs, _ = call(fn, model, weights[0], ctx, split_batch(placement, batch))
+    for leaf in jax.tree.leaves(outputs):
+        if not np.ndim(leaf) or len(leaf) not in batch_sizes(batch):
+            raise ShapeError(
+                f"each output needs a row for each example; got {describe(leaf)} for the batch "
+                f"{jax.tree.map(describe, batch)}. Choose the outputs with fn=."
+            )
+    return carry, outputs
+
+
+def _fetched(outputs: Tree) -> Tree:
+    return jax.tree.map(lambda leaf: np.array(to_local(leaf)), outputs)
+
+
+def _joined(*parts: Any) -> Any:
+    if len(shapes := {part.shape[1:] for part in parts}) > 1:
+        raise ShapeError(
+            f"cannot join outputs whose examples have the shapes {sorted(shapes)}. Pad all batches "
+            "to one length, or reduce over it with fn=."
+        )
+    return np.concatenate(parts)

@@ -1,0 +1,119 @@
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import fnn
+from fnn import nn
+from tests.support import (
+    KEY,
+    Custom,
+    assert_close,
+    assert_identical,
+    normal,
+    stateful_net,
+    training,
+)
+
+
+class Positive(fnn.Module):
+    def __call__(self, stored):
+        return jnp.exp(stored)
+
+    def invert(self, weight):
+        return jnp.log(weight), {}
+
+
+def tied(self, x):
+    return self.lstm(self.tower(x))[0] @ self.table.weight.T
+
+
+PLAIN = Custom(
+    tied,
+    tower=nn.Repeat(nn.Remat(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm(4))), 2),
+    lstm=nn.LSTM(4, 3),
+    table=nn.Embedding(5, 3),
+)
+WEIGHTS, X = ["**/weight", "!tower/1"], normal(2, 3, 4)
+predict = jax.jit(fnn.predict, static_argnums=0)
+
+
+def test_weight_norm_changes_no_output_and_folds_back():
+    model = fnn.parametrize(PLAIN, WEIGHTS, nn.WeightNorm)
+    plain = jax.jit(PLAIN.init)(KEY), jax.tree.map(lambda x: x + 0.5, PLAIN.init_buffers())
+    params, buffers = fnn.unfold(model, *plain)
+    assert_close(params, jax.jit(model.init)(KEY))
+    assert_close(predict(model, params, buffers, X), predict(PLAIN, *plain, X))
+    assert pickle.loads(pickle.dumps(model)) == model != PLAIN
+
+    moved = jax.tree.map(lambda x: x + normal(*x.shape), params)
+    folded = fnn.fold(model, moved, buffers)
+    assert folded[0] == PLAIN
+    assert_close(predict(*folded, X), predict(model, moved, buffers, X))
+    lengths = np.linalg.norm(folded[1]["tower"]["0"]["weight"], axis=1)
+    assert_close(lengths, abs(moved["tower"]["0"]["weight_parametrization"]["scale"]))
+
+
+def test_spectral_norm_follows_the_weight_through_training():
+    model = fnn.parametrize(nn.Repeat(nn.Linear(4, 4), 2), "weight", nn.SpectralNorm)
+    objective = fnn.supervised(fnn.losses.squared_error)
+    state, _ = fnn.fit(model, objective, optax.sgd(0.003), [(X, -X)] * 30, progress=False)
+    assert np.asarray(state.buffers["weight_parametrization"]["u"]).all()
+    for buffers in state.buffers, model.init_buffers():
+        weights = fnn.fold(model, state.params, buffers)[1]["weight"]
+        assert_close(np.linalg.norm(weights, 2, (1, 2)), np.ones(2), 1e-3)
+
+
+def test_a_module_of_ones_own_with_and_without_an_inverse():
+    layer = nn.Linear(3, 3, weight_init=fnn.init.Constant(2.0))
+    positive = fnn.parametrize(layer, "weight", Positive())
+    assert_close(positive.init(KEY)["weight"], np.full((3, 3), np.log(2)))
+    assert_close(positive.apply(positive.init(KEY), np.eye(3)), np.full((3, 3), 2))
+    upper = fnn.parametrize(layer, "weight", nn.Sequential(jnp.triu))
+    assert_close(upper.apply(layer.init(KEY), np.eye(3)), np.triu(np.full((3, 3), 2)))
+
+
+def test_it_runs_in_float32_and_leaves_other_layers_their_keys():
+    seen = []
+    noting = nn.Sequential(lambda w: seen.append(w.dtype) or w, nn.Dropout(1e-9))
+    plain = fnn.with_precision(stateful_net(), compute=jnp.bfloat16)
+    model = fnn.parametrize(plain, "hidden", noting)
+    outputs = [m.run(plain.init(KEY), training(m), X)[0] for m in (plain, model, nn.Remat(model))]
+    assert_identical(outputs[1], outputs[0])
+    assert_close(outputs[2], outputs[0], 0.02)
+    assert seen == [np.float32] * 2
+
+
+def test_weights_of_zero_stay_finite_and_can_learn():
+    layer = nn.Linear(4, 2, weight_init=fnn.init.Constant())
+    for kind in nn.WeightNorm, nn.SpectralNorm:
+        model = fnn.parametrize(layer, "weight", kind)
+        grads = jax.grad(lambda p, m=model: m.run(p, training(m), X)[0].sum())(model.init(KEY))
+        assert np.isfinite(grads["weight"]).all() and grads["weight"].any()
+
+
+def test_mistakes_are_named():
+    layer = nn.Linear(3, 2)
+    model = fnn.parametrize(layer, "weight", nn.WeightNorm)
+    adapted = fnn.add_lora(*(net := nn.Sequential(model), net.init(KEY)), "0", KEY)
+    for attempt, message in [
+        (lambda: fnn.parametrize(layer, "**", nn.WeightNorm), "two or more axes"),
+        (
+            lambda: fnn.parametrize(model, "weight", nn.SpectralNorm),
+            "has a parametrization already",
+        ),
+        (
+            lambda: fnn.parametrize(layer, "weight", nn.Sequential(jnp.sum)).apply(
+                layer.init(KEY), X
+            ),
+            "must return",
+        ),
+        (lambda: fnn.fold(layer, layer.init(KEY), {}), "no parametrization"),
+        (lambda: fnn.unfold(model, {}, {}), "missing: weight"),
+        (lambda: fnn.merge_lora(*adapted), "fnn.fold first"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            attempt()
