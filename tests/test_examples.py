@@ -61,6 +61,30 @@ def test_gan(tmp_path):
     assert (tmp_path / "gan-samples.png").exists()
 
 
+def test_diffusion(tmp_path):
+    _, distance = numbers(run("diffusion", "--steps", 300, "--width", 16, cwd=tmp_path))
+    assert distance < 0.25  # the mean of all digits gets 0.39
+    assert (tmp_path / "diffusion-samples.png").exists()
+
+
+def test_experts(text, tmp_path):
+    sizes = "--steps", 200, "--context", 24, "--width", 32
+    perplexity, busiest = numbers(run("experts", text, *sizes, cwd=tmp_path))
+    assert perplexity < 1.5
+    assert busiest < 0.35  # 0.25 is even
+
+
+def test_text_classifier(tmp_path):
+    rng, lines = np.random.default_rng(0), ["text,label"]
+    for label in rng.choice(["dull", "fine", "superb"], 400, p=[0.7, 0.2, 0.1]):
+        words = [label, *rng.choice(["a", "film", "was", "the", "plot"], rng.integers(30))]
+        lines.append(f"{' '.join(rng.permutation(words))},{label}")
+    (tmp_path / "table.csv").write_text("\n".join(lines))
+    first = run("text_classifier", "table.csv", "--width", 16, cwd=tmp_path).splitlines()[0]
+    assert numbers(first)[0] > 0.95
+    assert int(first.split()[-1]) < 50
+
+
 def test_mean_teacher(tmp_path):
     assert min(numbers(run("mean_teacher", "--steps", 500, cwd=tmp_path))) > 0.75
 
