@@ -45,6 +45,14 @@ def test_a_version_2_run_resumes(tmp_path):
     assert (number, history["step"], history["loss"]) == (123123, [3, 6], [2, 2])
 
 
+def test_a_version_2_container_resumes_with_its_shared_file_and_its_tallies(tmp_path):
+    folder = shutil.copytree(V1.with_name("v2") / "shared", tmp_path / "copy")
+    assert container.shared_digest(fnn.Checkpoints(folder).listing()[0].path)
+    state, (row,) = write.halve(4, checkpoints=folder)
+    assert_identical(state, {"fixed": np.arange(8, dtype="f4"), "moving": np.float32([1 / 16])})
+    assert (row["auc"], row["r2"]) == pytest.approx((11 / 16, 1 - 110 / 2))
+
+
 def test_a_version_1_checkpoint_from_two_processes_opens():
     restored = fnn.Checkpoints(V1 / "sharded").restore()
     assert_identical(restored, {"w": np.arange(8, dtype=np.float32), "odd": np.ones(3, np.int32)})
