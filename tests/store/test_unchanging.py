@@ -64,3 +64,21 @@ def test_a_missing_or_damaged_shared_file_is_named(tmp_path):
     shared.unlink()
     with pytest.raises(fnn.FileError, match=f"{shared.name}, which is missing"):
         fnn.Checkpoints(tmp_path).restore()
+
+
+def test_a_damaged_shared_file_is_written_again(tmp_path):
+    run(2, tmp_path)
+    (shared,) = tmp_path.glob("shared-*")
+    shared.write_bytes(shared.read_bytes()[:-1] + b"?")
+    for checkpoint in tmp_path.glob("*-step-*"):
+        checkpoint.unlink()
+    state = run(3, tmp_path)
+    assert_identical(fnn.Checkpoints(tmp_path).restore(state), state)
+
+
+def test_a_copy_under_another_name_keeps_its_shared_file(tmp_path):
+    state = run(2, tmp_path)
+    shutil.copy(fnn.Checkpoints(tmp_path).listing()[-1].path, tmp_path / "keep.safetensors")
+    with fnn.Checkpoints(tmp_path, 1) as checkpoints:
+        checkpoints.save(state, step=99)
+    assert_identical(fnn.load(tmp_path / "keep.safetensors")["params"], state.params)

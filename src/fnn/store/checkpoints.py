@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import math
 import operator
 import re
@@ -198,9 +197,8 @@ def write(
     step: int,
     metrics: Mapping[str, SupportsFloat],
     extra: Mapping[str, Any],
-    earlier: unchanging.Summaries | None = None,
+    sharing: container.Sharing | None = None,
 ) -> Path:
-    """Arrays that are still as they were `earlier` may go into a file that checkpoints share."""
     values = {name: float(value) for name, value in metrics.items()}
     if not all(isinstance(name, str) for name in values):
         raise ArgumentError(f"the names of metrics must be text; got {[*values]}")
@@ -215,9 +213,7 @@ def write(
     path = checkpoints.directory / f"{serial:06}-step-{step}.safetensors"
     keep = [checkpoints.max_to_keep, checkpoints.keep_best, checkpoints.mode]
     info = {**old, "step": step, "metrics": values or old.get("metrics", {}), "keep": keep, **extra}
-    sharing = functools.partial(unchanging.set_aside, checkpoints.directory, earlier or {})
-    contents = container.Contents("checkpoint", info, tree)
-    container.write(path, contents, None if earlier is None else sharing)
+    container.write(path, container.Contents("checkpoint", info, tree), sharing)
     group.first(lambda: _prune(checkpoints, step))
     return path
 

@@ -107,6 +107,13 @@ def read_paths(path: PathLike) -> set[str]:
         return {*file.keys(), *apart, *entry.get("shared", {}).get("paths", ())}
 
 
+def read_summaries(path: PathLike) -> dict[str, list[Any]]:
+    """Those of the tensors as they are now, which are read one at a time."""
+    with _opened(path) as file:
+        float8 = _Float8Reader(local(path))
+        return {name: headers.summarize(_tensor(file, name, float8)) for name in file.offset_keys()}
+
+
 def shared_digest(path: PathLike) -> str | None:
     """That of the file with which this one shares arrays, if there is one."""
     with _opened(path) as file:

@@ -44,6 +44,7 @@ class Saver:
         self.saved: Position | None = None
         self._first_step = 0
         self._first: unchanging.Summaries = {}
+        self._sharer = unchanging.Sharer(self.checkpoints.directory)
 
     def watch(self, current: Current) -> None:
         """Note the arrays before the first step, so that frozen ones are written only once."""
@@ -83,8 +84,8 @@ class Saver:
         if self.required_metric not in (None, *metrics):
             metrics = {}
         extra = {"run": record | {"data": self._settings, "weak": weak}}
-        earlier = self._first if position.step > self._first_step else {}
-        folder.write(self.checkpoints, state, position.step, metrics, extra, earlier)
+        self._sharer.earlier = self._first if position.step > self._first_step else {}
+        folder.write(self.checkpoints, state, position.step, metrics, extra, self._sharer)
         self.saved = position
 
     def close(self) -> None:
