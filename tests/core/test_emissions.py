@@ -139,3 +139,14 @@ def test_arithmetic_on_a_weighted_is_arithmetic_on_its_mean():
         entry + np.ones(4)
     with pytest.raises(fnn.ArgumentError, match="different weights"):
         entry + entry
+
+
+@pytest.mark.parametrize("wrap", [lambda layer: layer, nn.Remat])
+def test_a_layer_reads_the_values_of_its_present_call(wrap):
+    class Echo(fnn.Module):
+        def __call__(self, x):
+            fnn.emit(self, "seen", x)
+            return x + sum(jax.tree.leaves(fnn.emitted(self, "seen")))
+
+    model = nn.Sequential(wrap(Echo()))
+    assert fnn.call(lambda m: m(m(1.0)), model, {}, training(model))[0] == 4

@@ -100,3 +100,14 @@ def test_ever_new_shapes_get_a_warning_and_buckets_get_none():
 def test_bad_input_is_named(arrays, options, message):
     with pytest.raises(ValueError, match=message):
         RaggedBatches(arrays, 2, **options)
+
+
+def test_split_keeps_sequences_with_their_labels():
+    texts = [[n] * n for n in range(10)]
+    for (part, labels), size in zip(
+        fnn.data.split((texts, [*range(10)]), 0.2), [8, 2], strict=True
+    ):
+        assert (part, len(part)) == ([texts[n] for n in labels], size)
+    for wrong in [texts, [*range(10)]], (texts, tuple(range(10))):
+        with pytest.raises(fnn.ArgumentError, match="each is a list"):
+            fnn.data.RaggedBatches(wrong, 2)

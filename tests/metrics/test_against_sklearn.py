@@ -203,3 +203,19 @@ def test_bad_values_are_named_or_shown(metric):
     assert np.isnan(fnn.evaluate(nn.Identity(), objective, ({}, {}), spoilt)["metric"]).all()
     with pytest.raises(fnn.ShapeError, match="multilabel=True"):
         metric(jnp.eye(3), jnp.eye(3, dtype=int))
+
+
+@pytest.mark.parametrize("average", ["macro", "micro", "weighted", None])
+def test_a_single_logit_is_averaged_as_two_classes_on_request(average):
+    logits, labels = normal(40), np.int32(normal(40, seed=1) > 1)
+    for name, theirs in SCORES.items():
+        ours = vars(metrics)[name](logits, labels, average=average)
+        np.testing.assert_allclose(ours, theirs(labels, logits > 0, average=average), 1e-6)
+
+
+def test_scores_that_look_like_ties_get_a_warning():
+    labels = np.arange(400) % 2
+    spread = normal(400) + labels
+    for scores in 1e-9 * spread, [-20, 20, *(1e-5 * spread[2:] - 8)]:
+        with pytest.warns(UserWarning, match="the AUC is rough"):
+            float(metrics.auc(np.float32(scores), labels))

@@ -5,6 +5,7 @@ import itertools
 import operator
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -150,3 +151,58 @@ def test_histograms_get_the_same_bits_however_the_steps_are_grouped():
             plain = sum(row for i, row in enumerate(rows) if i not in left_out)
             for got, expected in zip(running["auc"].leaves, plain.sums, strict=True):
                 np.testing.assert_array_equal(got, expected)
+
+
+def test_early_stopping_judges_a_tally_between_rows():
+    def step(count, batch):
+        return count + 1, {"error": metrics.rmse(batch, 0 * batch)}
+
+    stopping = fnn.Every(10, fnn.EarlyStopping("error", patience=2))
+    data = fnn.data.Batches(np.linspace(1, 2, 200, dtype="f4"), 2)
+    assert fnn.iterate(step, jnp.int32(0), data, callbacks=[stopping], progress=False)[0] == 30
+
+
+def test_a_table_cannot_be_the_best_or_stop_a_run(tmp_path):
+    best = fnn.Checkpoints(tmp_path, keep_best="table")
+    for options in {"checkpoints": best}, {"callbacks": [fnn.EarlyStopping("table")]}:
+        with pytest.raises(fnn.ArgumentError, match="is a table"):
+            fit(MODEL, OBJECTIVE, SGD, DATA, **options)
+
+
+def test_names_say_which_way_is_better():
+    for name, mode in ("val_roc_auc", "min"), ("F1_macro", "min"), ("val_rmse", "max"):
+        with pytest.warns(UserWarning, match="is better"):
+            fnn.EarlyStopping(name, mode=mode)
+    fnn.EarlyStopping("soft_f1_loss")
+
+
+def test_tallies_add_in_float32_and_warn_if_they_finish_differently():
+    def summed(x):
+        return metrics.Tally(x, abs)
+
+    assert float(summed(jnp.bfloat16(256)) + summed(jnp.bfloat16(1))) == 257
+    assert float(summed(jnp.bool(True)) + summed(jnp.bool(True))) == 2
+
+    def objective(model, batch):
+        size = len(batch)
+        return {"loss": 0.0, "mean": metrics.Tally(batch.sum(), lambda total: total / size)}
+
+    with pytest.warns(UserWarning, match="finish differently"):
+        fnn.evaluate(nn.Identity(), objective, ({}, {}), fnn.data.Batches(np.ones(10), 4))
+
+
+def test_tallies_come_finished_from_validate_and_from_a_program():
+    state = fnn.TrainState.create(MODEL, SGD, KEY)
+    expected = fnn.evaluate(MODEL, OBJECTIVE, state, [blobs()])
+    _, (row,) = fnn.iterate(
+        lambda s, b: (s, {}), 0, [1], validate=lambda _: expected, progress=False
+    )
+    assert row["val_table"] == expected["table"].tolist()
+    _, found = fnn.export.training(MODEL, OBJECTIVE, SGD, blobs()).main(state, blobs())
+    assert (found["f1"], found["auc"]) == pytest.approx((expected["f1"], expected["auc"]), 1e-5)
+
+
+def test_outputs_whose_first_axis_only_looks_like_the_batch_are_refused():
+    model = fnn.capture(nn.Repeat(nn.Sequential(fc=nn.Linear(3, 3)), 4), "fc")
+    with pytest.raises(fnn.ShapeError, match="a row for each example"):
+        fnn.predict_batches(model, model.init(KEY), {}, [np.ones((4, 3))])

@@ -242,7 +242,7 @@ def test_parametrizations(kind, train):
     class Twinned(getattr(nn, kind)):
         torch_convention = fnn.interop.TorchConvention(
             names={"scale": "original0", "u": "0._u", "v": "0._v"},
-            layouts={"scale": lambda g: g[:, None, None], "v": lambda v: v.reshape(3, 4).T.ravel()},
+            layouts={"scale": lambda g: g[:, None, None]},
         )
 
     torch.manual_seed(0)
@@ -262,6 +262,13 @@ def test_parametrizations(kind, train):
         train=train,
         names=names,
     )
+
+
+def test_slopes_after_flatten_are_reordered():
+    layer = nn.Sequential(nn.Conv2d(2, 3, 2), nn.Flatten(), nn.PReLU(18), nn.Linear(18, 4))
+    twin = T.Sequential(T.Conv2d(2, 3, 2), T.Flatten(), T.PReLU(18), T.Linear(18, 4))
+    twin[2].weight.data = torch.linspace(-1, 1, 18)
+    compare(layer, twin, normal(2, 3, 4, 2), theirs=channels_last, flattened={"2": 3, "3": 3})
 
 
 def test_a_linear_after_flatten_has_its_rows_reordered():

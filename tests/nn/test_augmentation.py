@@ -46,3 +46,11 @@ def test_resized_crops_have_the_areas_and_ratios_that_are_asked_for():
     corners = (y[:, 4, 4] + y[:, 3, 3]) / 2 + 0.5 - np.stack([height, width], 1) / 2
     room = [200, 300] - np.stack([height, width], 1)
     assert -0.02 < (corners / room).min() < 0.1 and 0.9 < (corners / room).max() < 1.02
+
+
+def test_a_nan_pixel_reaches_only_its_neighbours():
+    x = np.ones((1, 8, 8, 1), "f4")
+    x[0, 0, 0] = np.nan
+    assert np.isnan(nn.Upsample(2, method="linear").apply({}, x)).sum() == 9
+    assert np.isnan(nn.Resize((16, 16), method="cubic").apply({}, x)).sum() == 25
+    assert np.isnan(nn.RandomResizedCrop(8).apply({}, x)).sum() == 1

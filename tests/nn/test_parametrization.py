@@ -89,10 +89,42 @@ def test_it_runs_in_float32_and_leaves_other_layers_their_keys():
 
 def test_weights_of_zero_stay_finite_and_can_learn():
     layer = nn.Linear(4, 2, weight_init=fnn.init.Constant())
-    for kind in nn.WeightNorm, nn.SpectralNorm:
+    for kind in nn.SpectralNorm, nn.WeightNorm:
         model = fnn.parametrize(layer, "weight", kind)
         grads = jax.grad(lambda p, m=model: m.run(p, training(m), X)[0].sum())(model.init(KEY))
-        assert np.isfinite(grads["weight"]).all() and grads["weight"].any()
+        assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(grads))
+    moved = jax.tree.map(lambda p, g: p - 1e-6 * g, model.init(KEY), grads)
+    assert 0 < abs(fnn.fold(model, moved, {})[1]["weight"]).max() < 1e-4
+
+
+def test_a_weight_is_not_inverted_twice():
+    class Positive(fnn.Module):
+        def __call__(self, weight):
+            return jnp.exp(weight)
+
+        def invert(self, weight):
+            return jnp.log(weight), {}
+
+    plain = nn.Sequential(norm=nn.LayerNorm(4), fc=nn.Linear(4, 2))
+    first = fnn.parametrize(plain, "norm/weight", Positive())
+    second = fnn.parametrize(first, "fc/weight", nn.WeightNorm)
+    arrays = fnn.unfold(first, plain.init(KEY), {})
+    with pytest.raises(fnn.ArgumentError, match="only="):
+        fnn.unfold(second, *arrays)
+    params, _ = fnn.unfold(second, *arrays, only="fc")
+    assert_close(second.apply(params, X), plain.apply(plain.init(KEY), X))
+
+
+def test_any_cell_sees_one_weight_through_a_sequence():
+    class Own(nn.LSTMCell):
+        def __call__(self, x, state=None):
+            return super().__call__(x, state)
+
+    def outputs(cell):
+        model = fnn.parametrize(nn.RNN(cell(4, 4)), "**/hidden/weight", nn.Dropout(0.5))
+        return model.run(model.init(KEY), training(model), normal(2, 5, 4))[0][0]
+
+    assert_close(outputs(Own), outputs(nn.LSTMCell))
 
 
 def test_mistakes_are_named():

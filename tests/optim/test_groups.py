@@ -121,3 +121,33 @@ def test_norms_are_those_of_the_trained_parameters():
     assert {name: x for name, x in row.items() if "norm" in name} == pytest.approx(expected, 1e-4)
     overall = jax.eval_shape(fnn.make_step(MODEL, REGRESSION, optimizer, norms=True), state, BATCH)
     assert {*overall[1]} == {"loss", "grad_norm", "update_norm", "param_norm"}
+
+
+def test_norms_are_by_copy_only_in_a_repeat_and_show_an_explosion():
+    body = nn.Sequential(*(nn.Repeat(nn.Linear(3, 3), 2) for _ in range(2)))
+    model = nn.Sequential(body=body, head=nn.Linear(3, 1))
+    batch = 1e11 * BATCH[0], BATCH[1]
+    state, (row,) = fit(model, REGRESSION, optax.sgd(0.0), [batch], norms="*")
+    assert "param_norm/body/0" not in row
+    grads = flatten(fnn.compute_gradients(model, REGRESSION, state, batch)[0])
+    expected = np.sqrt(sum((np.float64(x) ** 2).sum() for x in grads.values()))
+    assert row["grad_norm"] == pytest.approx(expected, 1e-5) and expected > 1e20
+
+
+def test_a_plateau_between_groups_is_in_the_history():
+    plateau = optax.contrib.reduce_on_plateau(0.5, patience=1, atol=1e3, rtol=0.0)
+    inner = fnn.optim.groups({"head/weight": injected(0.01), "head/bias": injected(0.01)})
+    chained = optax.chain(inner, fnn.optim.on_validation(plateau))
+    optimizer = fnn.optim.groups({"blocks": injected(0.01), "head": chained})
+    options = {"epochs": 4, "validation": [BATCH], "norms": "head"}
+    row = fit(MODEL, REGRESSION, optimizer, [BATCH], **options)[1][-1]
+    used = row["update_norm/head"] / row["grad_norm/head"]
+    assert row["learning_rate/head/head/bias"] == pytest.approx(used, 1e-3) and used < 0.006
+
+
+def test_what_cannot_be_nested_says_so():
+    inner = fnn.optim.freeze_copies(MODEL, optax.sgd(0.1), "blocks", [2])
+    with pytest.raises(fnn.ArgumentError, match="one freeze_copies"):
+        fnn.optim.freeze_copies(MODEL, inner, "blocks", [0]).init(PARAMS)
+    with pytest.raises(fnn.ArgumentError, match="ema outside"):
+        fnn.optim.groups({"**": fnn.optim.ema(optax.sgd(0.1), 0.9)}).init(PARAMS)

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import re
 import warnings
 from collections.abc import Iterable
 
@@ -39,8 +40,14 @@ def check_direction(metric: str | None, mode: str) -> None:
         warnings.warn(
             f"this keeps {metric} low. If higher is better, pass mode='max'.", stacklevel=4
         )
+    if mode == "max" and (metric or "").lower().endswith(("rmse", "perplexity")):
+        warnings.warn(
+            f"this keeps {metric} high. If lower is better, pass mode='min'.", stacklevel=4
+        )
 
 
 def is_score(metric: str) -> bool:
-    """Whether this is the name of a metric of fnn's in which higher is better."""
-    return metric.removeprefix("val_") in ("f1", "precision", "recall", "auc", "r2")
+    """Whether this is named for a metric of fnn's in which higher is better."""
+    words = {*re.split(r"[\W_]", metric.lower())}
+    scores = {"f1", "precision", "recall", "auc", "auroc", "r2"}
+    return bool(words & scores) and not words & {"loss", "error", "penalty"}

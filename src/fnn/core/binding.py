@@ -1,7 +1,7 @@
 """The bookkeeping of one call: whose key is whose, and where an effect is allowed."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -43,6 +43,7 @@ class Frame:
         self.taps: Taps | None = taps or (outer.frame.taps if outer else None)
         self.emissions = Emissions()
         self.open = True
+        self.derived: Mapping[str, jax.Array] = {}  # parametrized weights that are given, by path
         self.called = False
         self.loans: dict[Binding, jax.Array | None] = {}
         self.cached_reads: set[str] = set()
@@ -85,6 +86,7 @@ class Binding:
         self.path: str = join(parent.path, name) if parent else ""
         self.params: dict[str, jax.Array] = {}
         self.derived: dict[str, jax.Array] = {}  # what the layer sees of parametrized ones
+        self.first_emission = 0  # of the call that is running
         self._children: list[Binding] = []
         self._restart(None)
         if parent:
@@ -104,6 +106,13 @@ class Binding:
         yield self
         if self.parent:
             yield from self.parent.lineage()
+
+    def all_derived(self) -> dict[str, jax.Array]:
+        """The parametrized weights at and below this module, by their paths from it."""
+        found = {**self.derived}
+        for child in self._children:
+            found |= {join(child.name, path): x for path, x in child.all_derived().items()}
+        return found
 
     def parameter(self, name: str) -> jax.Array:
         """One of the module's own parameters, in the type that it computes in."""
@@ -127,7 +136,7 @@ class Binding:
     def call(self) -> Iterator[None]:
         """One call of the module. An error that passes through is told which layer it is from."""
         self.enter()
-        self.running = True
+        self.running, self.first_emission = True, len(self.frame.emissions.values)
         try:
             with jax.named_scope(self.name or type(self.module).__name__):
                 yield
@@ -145,6 +154,7 @@ class Binding:
         """Go back to the keys of the first call, which parametrizations have run before."""
         self._restart(None)
         self.frame.called = False
+        self.frame.emissions.early = len(self.frame.emissions.values)
 
     def enter(self) -> None:
         """Begin a call of this module, on a key that no earlier call has used."""

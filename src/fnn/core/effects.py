@@ -32,7 +32,8 @@ def global_step(module: Module, /, *, default: ArrayLike | None = None) -> jax.A
     """The number of steps taken so far, as an integer scalar, for an objective or a layer.
 
     It is `state.step` in `fit`, in its validation, in `make_step`, and in `evaluate` on a
-    TrainState. In `run` and `fnn.call`, it is the `step` of the Context.
+    TrainState. In `run` and `fnn.call`, it is the `step` of the Context. A bound model's `apply`
+    is part of the call that it is bound in, and has its step.
 
     Args:
         module: The bound model, or `self` in a layer.
@@ -84,7 +85,8 @@ def emitted(module: Module, name: str, /) -> dict[str, Any]:
     """What `module` and the layers below it have emitted as `name` so far, by their paths from it.
 
     The copies of a `Repeat` give one array, stacked on a first axis. A layer that has emitted
-    several times gives a list. If none has emitted, the dict is empty.
+    several times gives a list. If none has emitted, the dict is empty. Inside a layer, it has the
+    values of that layer's present call.
 
     Raises:
         EffectError: The model has not been called yet, or a value was emitted inside a JAX
@@ -114,12 +116,15 @@ def emitted(module: Module, name: str, /) -> dict[str, Any]:
                 "fnn.emitted there, in a function that fnn.call runs, return the values through "
                 "the transform, and emit them again outside."
             )
-    below = [(source, value) for source, value in emissions.values if is_below(source)]
+    caller = next((layer for layer in binding.lineage() if layer.running), None)
+    first = caller.first_emission if caller else emissions.early
+    visible = emissions.values[: emissions.early] + emissions.values[first:]
+    below = [(source, value) for source, value in visible if is_below(source)]
     found: dict[str, list[Any]] = {}
     for source, value in below:
         if source.name == name:
             found.setdefault(source.path[len(above) :], []).append(value)
-            if not any(layer.running for layer in binding.lineage()):
+            if not caller:
                 emissions.read.add(source)
     if not (found or binding.frame.called):
         raise EffectError(f"nothing has emitted {name!r} yet; call the model first")

@@ -15,6 +15,7 @@ class Emissions:
 
     def __init__(self) -> None:
         self.values: list[tuple[Source, Any]] = []
+        self.early = 0  # the first so many are from parametrizations
         self.hidden: set[Source] = set()
         self.read: set[Source] = set()
 

@@ -222,8 +222,12 @@ def bind_and_run(
     *,
     taps: Taps | None = None,
     outer: Binding | None = None,
+    derived: Mapping[str, jax.Array] | None = None,
 ) -> tuple[R, Context]:
-    """`call`, with taps on the layers, and the binding of a wrapper that `model` runs inside."""
+    """`call`, with taps on the layers, and the binding of a wrapper that `model` runs inside.
+
+    `derived` has the parametrized weights that are not to be computed again.
+    """
     arrays, buffers = flatten(params), flatten(check_context(ctx).buffers)
     name = type(model).__name__
     check_leaves(declared(model, Param), arrays, f"the parameters do not fit {name}")
@@ -231,6 +235,7 @@ def bind_and_run(
     check_leaves(declared(model, Buffer), buffers, f"the buffers do not fit {name}{hint}")
 
     frame = Frame(ctx.key, to_arrays(buffers), outer or model._fnn_binding, taps, ctx.step)
+    frame.derived = derived or {}
     root = Binding(unbound(model), frame, None, "", ctx.train)
     try:
         bound = _bind(root, to_arrays(arrays))
@@ -294,7 +299,8 @@ def _derive(binding: Binding, name: str, params: dict[str, jax.Array]) -> tuple[
         dtype = jnp.promote_types(dtype, inner.precision.compute)
         inner.precision = Precision(inner.precision.params, dtype, dtype)
     bound = _bind(inner, params)
-    weight = bound(stored.astype(dtype))
+    if (weight := binding.frame.derived.get(join(binding.path, name))) is None:
+        weight = bound(stored.astype(dtype))
     if getattr(weight, "shape", None) != stored.shape:
         raise ShapeError(
             f"must return {describe(stored)}; got {describe(weight)}", layer=inner.label

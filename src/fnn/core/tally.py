@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 import types
 from collections.abc import Callable, Hashable
 from typing import Any, Self, cast
@@ -9,6 +10,7 @@ from typing import Any, Self, cast
 import jax
 import numpy as np
 
+from fnn.core.dtypes import widened
 from fnn.core.errors import ArgumentError, ShapeError
 from fnn.core.paths import Tree
 
@@ -75,16 +77,21 @@ class Tally:
 def merged(earlier: Tally, sums: Tree) -> Tree:
     """The sums of `earlier` together with those of a further batch."""
     check_alike(*(jax.tree.map(np.shape, tree) for tree in (earlier.sums, sums)))
-    if earlier.merge:
-        return earlier.merge(earlier.sums, sums)
-    return jax.tree.map(lambda a, b: a + b, earlier.sums, sums)
+    both = jax.tree.map(_wide, (earlier.sums, sums))
+    return earlier.merge(*both) if earlier.merge else jax.tree.map(operator.add, *both)
+
+
+def _wide(leaf: Any) -> Any:
+    """Sums in half precision soon stop growing, and those of booleans at once."""
+    return widened(leaf) if isinstance(leaf, jax.Array) else np.asarray(leaf, float)
 
 
 def check_alike(shapes: Tree, others: Tree) -> None:
     if shapes != others:
         raise ShapeError(
             f"the sums of a metric must have the same shapes in every batch; got {shapes} and "
-            f"{others}. If the last axis of its outputs is time, flatten them."
+            f"{others}. If the last axis of its outputs is time, flatten them. Its options can "
+            "change only between rows of the history."
         )
 
 
@@ -115,6 +122,8 @@ def _identity(item: Any, depth: int = 8) -> Hashable:
         parts = item.__code__, item.__defaults__, [*(item.__kwdefaults__ or {}).items()], cells
     elif isinstance(item, np.ndarray):
         return item.shape, item.dtype, item.tobytes()
+    elif isinstance(item, dict):
+        parts = [*item.items()]
     elif isinstance(item, list | tuple):
         parts = item
     else:

@@ -17,6 +17,10 @@ from fnn.parallel.placement import Placement
 
 _MULTIPLE = 8  # of the sizes that are chosen here
 _MAX_CANDIDATES = 512
+_COLUMNS = (
+    "The columns go in a tuple or a dict, as in (texts, labels), and each is a list with an item "
+    "for each example."
+)
 
 
 class Padded(NamedTuple):
@@ -69,13 +73,12 @@ class RaggedBatches(Batches):
         drop_last: bool = False,
     ) -> None:
         found, self._structure = jax.tree.flatten_with_path(arrays, lambda x: isinstance(x, list))
+        if any(np.isscalar(column) for _, column in found):
+            raise ArgumentError(f"a column is a tuple, or a single number. {_COLUMNS}")
         self._columns = [_column(keys, column, fill) for keys, column in found]
         ragged = [column for column in self._columns if isinstance(column, _Sequences)]
         if not ragged:
-            raise ArgumentError(
-                "there is no list of sequences here. The columns go in a tuple or a dict, as in "
-                "(texts, labels), and each is a list with an item for each example."
-            )
+            raise ArgumentError(f"there is no list of sequences here. {_COLUMNS}")
         rows = [c.lengths if isinstance(c, _Sequences) else c for c in self._columns]
         options: Any = {"shuffle": shuffle, "seed": seed, "drop_last": drop_last}
         super().__init__(jax.tree.unflatten(self._structure, rows), batch_size, **options)
@@ -122,7 +125,11 @@ class _Sequences:
     """They lie end to end in `values`, whose last row is the padding."""
 
     def __init__(self, keys: Any, sequences: Sequence[Any], fill: float) -> None:
-        name, parts = f"arrays{jax.tree_util.keystr(keys)}", [*map(np.asarray, sequences)]
+        name = f"arrays{jax.tree_util.keystr(keys)}"
+        try:
+            parts = [*map(np.asarray, sequences)]
+        except ValueError:
+            raise ArgumentError(f"an item of {name} is itself ragged. {_COLUMNS}") from None
         for i, part in enumerate(parts):
             if not part.ndim or part.dtype.kind in "USO":
                 raise ArgumentError(

@@ -12,16 +12,21 @@ from fnn.data.rows import Rows, check_arrays, permutation
 
 T = TypeVar("T")
 
+_MAX_COLUMNS = 4
+
 
 def split(arrays: T, share: float, *, seed: int = 0) -> tuple[T, T]:
     """Training and validation examples, the latter a random `share` of the rows of `arrays`.
 
-    Both keep their order. Memory-mapped arrays stay in their files.
+    Both keep their order. Memory-mapped arrays stay in their files, and a list of sequences of
+    unequal length stays a list.
 
     >>> train, validation = fnn.data.split({"x": np.arange(10)}, 0.2)
     >>> len(train["x"]), len(validation["x"])
     (8, 2)
     """
+    if any(map(_is_ragged, jax.tree.leaves(arrays, _is_ragged))):
+        return _split_ragged(arrays, share, seed)
     checked, count = check_arrays(arrays)
     held = round(count * check_real("share", share, 0, 1))
     if not 0 < held < count:
@@ -35,3 +40,26 @@ def split(arrays: T, share: float, *, seed: int = 0) -> tuple[T, T]:
         )
 
     return take(np.sort(order[held:])), take(np.sort(order[:held]))
+
+
+def _is_ragged(column: Any) -> bool:
+    """A list of NumPy arrays is a list of columns, unless it has more of them than any batch."""
+    if not isinstance(column, list) or not all(isinstance(x, list | np.ndarray) for x in column):
+        return False
+    columns = len(column) <= _MAX_COLUMNS and any(isinstance(x, np.ndarray) for x in column)
+    return not columns and len({len(x) for x in column}) > 1
+
+
+def _split_ragged(arrays: Any, share: float, seed: int) -> tuple[Any, Any]:
+    def is_column(node: Any) -> bool:
+        return isinstance(node, list)
+
+    def numbered(column: Any) -> Any:
+        return np.arange(len(column)) if _is_ragged(column) else np.asarray(column)
+
+    def taken(column: Any, part: Any) -> Any:
+        return [column[row] for row in part] if _is_ragged(column) else part
+
+    parts = split(jax.tree.map(numbered, arrays, is_leaf=is_column), share, seed=seed)
+    train, validation = (jax.tree.map(taken, arrays, part, is_leaf=is_column) for part in parts)
+    return train, validation

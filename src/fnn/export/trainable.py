@@ -11,6 +11,7 @@ from fnn.checks.arguments import check_int
 from fnn.core.errors import ArgumentError
 from fnn.core.module import Module
 from fnn.core.paths import Selector, Tree, flatten, refill
+from fnn.core.tally import Tally
 from fnn.export.checking import check
 from fnn.export.function import Function, with_free_batch
 from fnn.export.program import Program
@@ -61,7 +62,8 @@ def training(
     """Export initialization and `make_step` for cpu, cuda and tpu, with a free batch size.
 
     `batch` is an example, in which the first axis of every array is the batch. It raises if the
-    program's metrics on it differ from those of `make_step`.
+    program's metrics on it differ from those of `make_step`. A Tally comes as its value for the
+    one batch.
 
     >>> batch = jnp.ones((4, 13)), jnp.ones(4)
     >>> objective = fnn.supervised(fnn.losses.squared_error)
@@ -79,9 +81,9 @@ def training(
         state, batch = arguments["state"], arguments["batch"]
         if optimizer is None:
             result = compute_gradients(model, objective, state, batch, wrt=wrt, reduction=reduction)
-            return dict(zip(("grads", "state", "metrics"), result, strict=True))
+            return _finished(dict(zip(("grads", "state", "metrics"), result, strict=True)))
         step = make_step(model, objective, optimizer, wrt=wrt, reduction=reduction)
-        return dict(zip(("state", "metrics"), step(state, batch), strict=True))
+        return _finished(dict(zip(("state", "metrics"), step(state, batch), strict=True)))
 
     seed = {"seed": np.int32(0)}
     arguments = {"state": jax.eval_shape(startup, seed), "batch": with_free_batch(batch)}
@@ -93,3 +95,9 @@ def training(
     given = {"state": jax.jit(startup)(seed), "batch": batch}
     check(functions["main"], main, given, "batch", lambda path: path.startswith("metrics/"))
     return TrainingProgram(functions, {})
+
+
+def _finished(result: dict[str, Any]) -> dict[str, Any]:
+    metrics = result["metrics"].items()
+    values = {name: x.finish(x.sums) if isinstance(x, Tally) else x for name, x in metrics}
+    return result | {"metrics": values}

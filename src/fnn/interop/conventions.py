@@ -28,7 +28,8 @@ class TorchConvention:
         layouts: For an array, a function from it, in NumPy, to PyTorch's tensor. It may only move
             elements, so that the way back follows from it.
         flattened: For a Linear or a norm that takes flattened feature maps, their channels.
-        dense_in_out: Each Linear is stored as `(in, out)`, as Hugging Face's Conv1D is.
+        dense_in_out: Each Linear is stored as `(in, out)`, as Hugging Face's Conv1D is. Here the
+            innermost layer that says so, or says not, decides.
 
     >>> class Projection(fnn.Module):
     ...     torch_convention = fnn.interop.TorchConvention(
@@ -47,7 +48,7 @@ class TorchConvention:
     names: Mapping[str, str] = dataclasses.field(default_factory=dict)
     layouts: Mapping[str, Layout] = dataclasses.field(default_factory=dict)
     flattened: Mapping[str, int] = dataclasses.field(default_factory=dict)
-    dense_in_out: bool = False
+    dense_in_out: bool | None = None
 
 
 _PROJECTIONS = "query", "key", "value"
@@ -76,4 +77,4 @@ def built_in(module: Module) -> Iterator[TorchConvention]:
         yield TorchConvention(names={name: f"{name[0]}_proj_{{}}" for name in _PROJECTIONS})
     for kind, names in _NAMES.items():
         if isinstance(module, kind):
-            yield TorchConvention(names=names)
+            yield TorchConvention(names=names, dense_in_out=False if kind is Cell else None)

@@ -67,7 +67,7 @@ def from_torch(
     Args:
         names: PyTorch's name for a layer, by path. `*` stands for one part of both. Layers that get
             the same name are the parts of one fused tensor, in order.
-        flattened: For a Linear or a norm that takes flattened feature maps, their number of
+        flattened: For a Linear, norm or PReLU that takes flattened feature maps, their number of
             channels, since PyTorch flattens channels first. 1 leaves the order alone.
 
     >>> model = fnn.nn.Sequential(head=fnn.nn.Linear(3, 2, bias=False))
@@ -236,8 +236,9 @@ class _Walker:
         self, module: Module, key: str, shown: str, scopes: list[_Scope]
     ) -> tuple[Layout, int]:
         self._has_weights = True
-        if isinstance(module, Norm):
-            channels = self._flattened(module.features, shown, scopes, certain=False)
+        if isinstance(module, Norm | nn.PReLU):
+            features = module.features if isinstance(module, Norm) else module.channels
+            channels = self._flattened(features, shown, scopes, certain=False)
             return lambda w: w.reshape(-1, channels).T.reshape(w.shape), 0
         if key == "weight" and isinstance(module, Conv):
             self._channels, groups = module.out_channels, module.groups
@@ -260,7 +261,8 @@ class _Walker:
         )
         self._channels, self._flat_input = None, False
 
-        in_out = any(scope.convention.dense_in_out for scope in scopes)
+        stated = (scope.convention.dense_in_out for scope in reversed(scopes))
+        in_out = next((value for value in stated if value is not None), False)
 
         def dense(w: NDArray[Any]) -> NDArray[Any]:
             w = w.reshape(inputs // channels, channels, out).swapaxes(0, 1).reshape(inputs, out)

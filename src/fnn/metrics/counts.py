@@ -16,7 +16,7 @@ def f1(
     logits: ArrayLike,
     labels: ArrayLike,
     *,
-    average: Average = "macro",
+    average: Average = "auto",
     multilabel: bool = False,
     weights: ArrayLike | None = None,
     ignore: int | None = None,
@@ -32,8 +32,8 @@ def f1(
         logits: `(..., classes)`, or a single logit for each sample, `(samples,)` or `(..., 1)`.
         labels: Integers, `(...)`, or one-hot floats. For a single logit, 0 or 1.
         average: "macro" is the mean over the classes, and "weighted" weights that by their labels.
-            "micro" pools the counts. "binary" is the score of class 1 of two, which is also what a
-            single logit gives. None gives an array with the score of each class.
+            "micro" pools the counts. "binary" is the score of class 1 of two. None gives an array
+            with the score of each class. "auto" is "binary" for a single logit, and else "macro".
         multilabel: Each logit is a decision of its own, and `labels` has a 0 or 1 for each.
         weights: How much each sample counts: the mask of a padded batch, say.
         ignore: A label whose samples do not count.
@@ -49,7 +49,7 @@ def precision(
     logits: ArrayLike,
     labels: ArrayLike,
     *,
-    average: Average = "macro",
+    average: Average = "auto",
     multilabel: bool = False,
     weights: ArrayLike | None = None,
     ignore: int | None = None,
@@ -68,7 +68,7 @@ def recall(
     logits: ArrayLike,
     labels: ArrayLike,
     *,
-    average: Average = "macro",
+    average: Average = "auto",
     multilabel: bool = False,
     weights: ArrayLike | None = None,
     ignore: int | None = None,
@@ -105,9 +105,7 @@ def confusion_matrix(
            [0., 1.]])
     """
     found = read_decisions(logits, labels, weights, ignore)
-    truth, chosen = found.truth, _chosen(found)
-    if not found.exclusive:
-        truth, chosen = (jnp.concatenate([~yes, yes], 1) for yes in (truth, chosen))
+    truth, chosen = _by_class(found, multilabel=False)
     # A scatter would add one by one, and so stop counting at 2**24.
     weighted = jnp.where(truth, found.weights, 0)
     counts = jnp.matmul(weighted.T, chosen.astype(weighted.dtype), precision="highest")
@@ -118,10 +116,15 @@ def _as_they_are(counts: Any) -> Any:
     return counts
 
 
-def _chosen(found: Decisions) -> jax.Array:
-    if not found.exclusive:
-        return found.logits > 0
-    return found.logits.argmax(1, keepdims=True) == jnp.arange(found.logits.shape[1])
+def _by_class(found: Decisions, multilabel: bool) -> tuple[jax.Array, jax.Array]:
+    """The labels and the decisions, `(samples, classes)`. A single logit stands for two classes."""
+    if found.exclusive:
+        best = found.logits.argmax(1, keepdims=True)
+        return found.truth, best == jnp.arange(found.logits.shape[1])
+    truth, chosen = found.truth, found.logits > 0
+    if multilabel:
+        return truth, chosen
+    return jnp.concatenate([~truth, truth], 1), jnp.concatenate([~chosen, chosen], 1)
 
 
 def _scored(
@@ -134,15 +137,17 @@ def _scored(
     ignore: int | None,
 ) -> Tally:
     if average is not None:
-        check_choice("average", average, ["macro", "micro", "weighted", "binary"])
+        check_choice("average", average, ["auto", "macro", "micro", "weighted", "binary"])
     binary = average == "binary"
     found = read_decisions(logits, labels, weights, ignore, multilabel=multilabel, binary=binary)
     if binary:
         check_binary(found)
-    chosen = _chosen(found)
-    kinds = jnp.stack([found.truth & chosen, found.truth, chosen])
+    if average == "auto":
+        average = "macro" if found.exclusive or multilabel else "binary"
+    truth, chosen = _by_class(found, multilabel)
+    kinds = jnp.stack([truth & chosen, truth, chosen])
     counts = jnp.where(kinds, found.weights, 0).sum(1) + found.spoilt
-    return Tally(counts, functools.partial(_score, recall_share, average, found.exclusive))
+    return Tally(counts, functools.partial(_score, recall_share, average, not multilabel))
 
 
 def _score(recall_share: float, average: Average, exclusive: bool, counts: Any) -> Any:

@@ -26,6 +26,7 @@ _MAX_BINS = 2**21  # of all classes together
 _NOISE = 1e-8
 # If more of the pairs than this share a bin, and are no ties, the area may be 1e-3 off.
 _CROWDED = 0.15
+_TINY = 1e-6  # near 0, the histograms tell scores apart to 2e-9
 
 
 def auc(
@@ -53,9 +54,10 @@ def auc(
         multilabel: Each logit is a score of its own, and `labels` has a 0 or 1 for each.
         weights: How much each sample counts: the mask of a padded batch, say.
         ignore: A label whose samples do not count.
-        bins: The size of each class's histogram, which spans that class's log-odds: 2048 for one
-            or two logits, and else 256. That is within 1e-3 of the exact area. Where outliers
-            leave the other scores too few bins, a warning says so.
+        bins: The size of each class's histogram, which spans its log-odds up to ±2**24. By default
+            the classes share 2,560 bins, and each has at least 256. That is within 1e-3 of the
+            exact area, or within a pair or two of it in a small class. Where outliers leave the
+            other scores too few bins, a warning says so.
 
     >>> scores, labels = jnp.array([-2.0, 0.5, 0.0, 3.0]), jnp.array([0, 0, 1, 1])
     >>> float(fnn.metrics.auc(scores, labels))
@@ -69,7 +71,7 @@ def auc(
         check_binary(found)
     classes = found.logits.shape[1]
     if bins is None:
-        bins = 2048 if classes <= 2 else 256
+        bins = max(2560 // classes, 256)
     if classes * check_int("bins", bins, 2) > _MAX_BINS:
         raise ArgumentError(
             f"{classes} classes of {bins} bins are more than the limit of {_MAX_BINS} bins in all"
@@ -106,7 +108,8 @@ def _area(average: str | None, sums: histograms.Histograms) -> Any:
     outranked = xp.cumsum(negatives, 1) - negatives * (1 - within)
     pairs = positives.sum(1) * negatives.sum(1)
     if xp is np:
-        _warn_if_crowded(ratio((positives * negatives * (variances > 100 * _NOISE)).sum(1), pairs))
+        untied = (variances > 100 * _NOISE) | (abs(means[1] - means[0]) > 100 * _NOISE)
+        _warn_if_rough(ratio((positives * negatives * untied).sum(1), pairs), sums.bounds)
     spoilt = xp.where(sums.soundness == 1, 0, math.nan)
     areas = ratio((positives * outranked).sum(1), pairs, 0.5) + spoilt
     if average is None:
@@ -115,8 +118,10 @@ def _area(average: str | None, sums: histograms.Histograms) -> Any:
     return ratio((areas * shares).sum(), shares.sum(), 0.5) + spoilt
 
 
-def _warn_if_crowded(shares: Any) -> None:
-    if shares.mean() > _CROWDED:
+def _warn_if_rough(crowded: Any, bounds: Any) -> None:
+    if ((bounds[0] < bounds[1]) & (abs(bounds).max(0) < _TINY)).any():
+        warnings.warn(f"the AUC is rough, since all scores are within {_TINY} of 0", stacklevel=1)
+    elif crowded.mean() > _CROWDED:
         warnings.warn(
             "the AUC is rough, since many scores lie close together and others far from them; "
             "give fnn.metrics.auc more bins",

@@ -11,7 +11,7 @@ from fnn.checks.values import in_range, is_distribution, nan_where, require
 from fnn.core.dtypes import to_array, widened
 from fnn.core.errors import ArgumentError, ShapeError
 
-Average: TypeAlias = Literal["macro", "micro", "weighted", "binary"] | None
+Average: TypeAlias = Literal["auto", "macro", "micro", "weighted", "binary"] | None
 
 
 class Decisions(NamedTuple):

@@ -88,7 +88,11 @@ class RandomResizedCrop(Module):
         def cut(image: jax.Array, corner: jax.Array, side: jax.Array) -> jax.Array:
             corner, side = corner.astype(image.dtype), side.astype(image.dtype)
             rows, columns = map(crop_matrix, image.shape, corner, side, self.size)
-            return jnp.einsum("ih,jw,hwc->ijc", rows, columns, image, precision="highest")
+            # In a product with a matrix, a NaN would reach every pixel.
+            finite = jnp.isfinite(image)
+            both = jnp.stack([jnp.where(finite, image, 0), ~finite])
+            y, spoilt = jnp.einsum("ih,jw,nhwc->nijc", rows, columns, both, precision="highest")
+            return jnp.where(spoilt > 0, jnp.nan, y)
 
         return jax.vmap(cut)(widened(x), corners, sides).astype(x.dtype)
 

@@ -27,9 +27,9 @@ def parametrize(
     """`model`, in which layers see each selected parameter as `through(parameter)`.
 
     The parameter keeps its path, and its layer keeps its class. The module's own arrays are beside
-    it, as in `fc/weight_parametrization/scale`. It runs once in each call of the model, in at least
-    float32. `init` gives fresh parameters, `fnn.unfold` adapts trained ones, and `fnn.fold` goes
-    back to the plain model.
+    it, as in `fc/weight_parametrization/scale`. It runs in at least float32, once in each call of
+    the model, or of a `Repeat` or `Remat` that it is in. `init` gives fresh parameters,
+    `fnn.unfold` adapts trained ones, and `fnn.fold` goes back to the plain model.
 
     Args:
         model: A model, or a single layer.
@@ -65,7 +65,12 @@ def parametrize(
 
 
 def unfold(
-    model: Module, params: Params, buffers: Buffers, key: jax.Array | None = None
+    model: Module,
+    params: Params,
+    buffers: Buffers,
+    key: jax.Array | None = None,
+    *,
+    only: Selector | None = None,
 ) -> tuple[Params, Buffers]:
     """The arrays for a `model` from `fnn.parametrize`, made from those of the plain model.
 
@@ -76,6 +81,8 @@ def unfold(
         model: The parametrized model.
         params, buffers: Those from before `fnn.parametrize`.
         key: Is needed if a module has random initial values.
+        only: The parameters that are still plain. It is needed where a module has `invert` and no
+            arrays, and there are several parametrizations, of which some may be unfolded already.
 
     >>> plain = fnn.nn.Linear(3, 2)
     >>> model = fnn.parametrize(plain, "weight", fnn.nn.WeightNorm)
@@ -83,6 +90,14 @@ def unfold(
     """
     arrays, expected = to_arrays(flatten(params) | flatten(buffers)), declared(model, Declaration)
     fresh = [site for site in _sites(model) if not site.own(arrays)]
+    if only is not None:
+        chosen = choose([site.path for site in _sites(model)], only)
+        fresh = [site for site in fresh if site.path in chosen]
+    elif len(_sites(model)) > 1 and (unsure := [*filter(_leaves_no_trace, fresh)]):
+        raise ArgumentError(
+            f"{unsure[0].path} may be unfolded already, since its module has no arrays. Pass only= "
+            "with the parameters that are still plain: '**' for all."
+        )
     homes = tuple(f"{site.home}/" for site in fresh)
     _check(model, {p: d for p, d in expected.items() if not p.startswith(homes)}, arrays)
     for site in fresh:
@@ -139,6 +154,10 @@ def _made(through: Any, path: str, declaration: Declaration) -> Module:
         )
         raise
     return module
+
+
+def _leaves_no_trace(site: Site) -> bool:
+    return hasattr(site.module, "invert") and not declared(site.module, Declaration)
 
 
 def _weight(module: Module, stored: jax.Array, own: dict[str, jax.Array]) -> jax.Array:

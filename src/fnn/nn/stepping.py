@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from fnn.core.context import Context
-from fnn.core.effects import commit, unbind
+from fnn.core.effects import binding_of, commit, unbind
 from fnn.core.errors import ShapeError
-from fnn.core.module import Module
+from fnn.core.module import Module, bind_and_run
 from fnn.core.paths import Tree, describe
 
 
@@ -21,10 +21,11 @@ def step_by_step(
     `real`, `(time, batch, 1)`, marks the steps within each sequence's length.
     """
     params, ctx = unbind(cell)
+    run = partial(bind_and_run, cell, params, derived=binding_of(cell).all_derived())
 
     def step(carry: tuple[Context, Tree], now: Tree) -> tuple[tuple[Context, Tree], jax.Array]:
         (ctx, before), (x, real) = carry, now
-        result, moved = cell.run(params, ctx, x, before)
+        result, moved = run(ctx, lambda bound: bound(x, before))
         y, after = _checked(cell, result, x)
         buffers = jax.tree.map(partial(jnp.where, real.any()), moved.buffers, ctx.buffers)
         ctx = dataclasses.replace(moved, buffers=buffers)

@@ -26,7 +26,8 @@ class WeightNorm(Module, keeps_precision=True):
     Args:
         shape: That of the weight, which `fnn.parametrize` passes.
         axis: The axis that keeps a scale for each index. The last is PyTorch's `dim=0` in a Linear
-            or a convolution, and its `dim=1` in a transposed one. None gives one scale in all.
+            or a convolution, and its `dim=1` in a transposed one without groups. None gives one
+            scale in all.
 
     >>> layer = fnn.parametrize(fnn.nn.Conv1d(4, 8, 3), "weight", fnn.nn.WeightNorm)
     """
@@ -42,8 +43,9 @@ class WeightNorm(Module, keeps_precision=True):
     def invert(self, weight: jax.Array) -> tuple[jax.Array, Params]:
         """The stored array and the parameters that give `weight`."""
         norm = self._norm(widened(weight))
-        # A direction of zeros would get no gradient under a scale of zero.
-        return weight, {"scale": jnp.where(norm == 0, 1, norm).reshape(self.scale.shape)}
+        # Zeros have no direction, and get one so that their scale has a gradient.
+        drawn = jax.random.normal(jax.random.key(0), weight.shape, weight.dtype)
+        return jnp.where(norm == 0, drawn, weight), {"scale": norm.reshape(self.scale.shape)}
 
     def _norm(self, weight: jax.Array) -> jax.Array:
         others = tuple(axis for axis in range(weight.ndim) if axis != self.axis)
@@ -72,7 +74,10 @@ class SpectralNorm(Module):
 
     def __call__(self, weight: jax.Array) -> jax.Array:
         weight = widened(weight)
-        matrix = jnp.moveaxis(weight, self.axis, 0).reshape(*self.u.shape, *self.v.shape)
+        # PyTorch's kernels have the input channels before the window, and `v` has its order.
+        first = (self.axis, -2) if self.axis == weight.ndim - 1 else (self.axis,)
+        matrix = jnp.moveaxis(weight, first, range(len(first)))
+        matrix = matrix.reshape(*self.u.shape, *self.v.shape)
         u, v = self._singular_vectors(jax.lax.stop_gradient(matrix))
         if is_training(self):
             self.u.set(u)

@@ -1,5 +1,6 @@
 """Resizing by PyTorch's rules, one axis at a time."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -28,27 +29,29 @@ def resize(x: jax.Array, size: Sequence[int], method: Method, align_corners: boo
     y = widened(x)
     for axis, (old, new) in enumerate(zip(x.shape[1:-1], size, strict=True), 1):
         if old != new:
-            matrix = jnp.asarray(_matrix(old, new, method, align_corners), y.dtype)
-            y = jnp.moveaxis(jnp.tensordot(y, matrix, (axis, 1), precision="highest"), -1, axis)
+            cells, shares = _taps(old, new, method, align_corners)
+            shares = shares.reshape(*shares.shape, *[1] * (x.ndim - axis - 1)).astype(y.dtype)
+            parts = (y.take(at, axis) * share for at, share in zip(cells, shares, strict=True))
+            y = functools.reduce(jnp.add, parts)
     return y.astype(floating(x).dtype)
 
 
-def _matrix(old: int, new: int, method: Method, align_corners: bool) -> NDArray[Any]:
-    """`(new, old)`: each cell's share in each result. Beyond the border, its cell repeats."""
+def _taps(
+    old: int, new: int, method: Method, align_corners: bool
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The cells that make each result, and their shares, `(taps, new)`. A border's cell repeats."""
     places = (
         np.linspace(0, old - 1, new) if align_corners else (np.arange(new) + 0.5) * old / new - 0.5
     )
-    taps = np.floor(places)[:, None] + np.arange(-1, 3)
-    distances = abs(places[:, None] - taps)
+    taps = np.floor(places) + np.c_[[0, 1] if method == "linear" else [-1, 0, 1, 2]]
+    distances = abs(places - taps)
     if method == "linear":
-        shares = np.maximum(1 - distances, 0)
+        shares = 1 - distances
     else:
         near = ((_SLOPE + 2) * distances - (_SLOPE + 3)) * distances**2 + 1
         far = _SLOPE * (distances - 1) * (distances - 2) ** 2
         shares = np.where(distances <= 1, near, far)
-    matrix = np.zeros((new, old))
-    np.add.at(matrix, (np.arange(new)[:, None], taps.clip(0, old - 1).astype(int)), shares)
-    return matrix
+    return taps.clip(0, old - 1).astype(np.int32), shares
 
 
 def crop_matrix(length: int, start: jax.Array, count: jax.Array, size: int) -> jax.Array:

@@ -10,6 +10,7 @@ import optax
 from fnn.core.errors import ArgumentError
 from fnn.core.paths import Tree, flatten, refill, select
 from fnn.optim.arguments import extended, translated
+from fnn.optim.averaging import is_ema
 from fnn.optim.search import find
 
 _LONGEST_NAME = 40
@@ -55,7 +56,10 @@ def groups(
 
     def init(params: Tree) -> GroupsState:
         _check_partition(params, [*optimizers])
-        return GroupsState({n: inner.init(_part(s, params)) for n, (s, inner) in members.items()})
+        states = {n: inner.init(_part(s, params)) for n, (s, inner) in members.items()}
+        if find(states, is_ema):
+            raise ArgumentError("put fnn.optim.ema outside groups, to average all parameters")
+        return GroupsState(states)
 
     def update(grads: Tree, state: Tree, params: Tree = None, **extra: Any) -> tuple[Tree, Tree]:
         if state.groups.keys() != members.keys():
@@ -73,13 +77,20 @@ def groups(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def by_group(state: Tree) -> dict[str, Tree]:
-    """The state of each group in `state`, by name. Those of nested groups have joined names."""
+def outer_groups(state: Tree) -> dict[str, Tree]:
+    """The state of each group in `state` that is in no other, by name."""
     found: dict[str, Tree] = {}
     for node in find(state, _is_groups):
         for name, inner in node.groups.items():
-            name = f"{name} {len(found)}" if name in found else name
-            found |= {f"{name}/{n}": x for n, x in by_group(inner).items()} or {name: inner}
+            found[f"{name} {len(found)}" if name in found else name] = inner
+    return found
+
+
+def by_group(state: Tree) -> dict[str, Tree]:
+    """The state of each innermost group, by the joined names of those that it is in."""
+    found: dict[str, Tree] = {}
+    for name, inner in outer_groups(state).items():
+        found |= {f"{name}/{n}": x for n, x in by_group(inner).items()} or {name: inner}
     return found
 
 

@@ -95,6 +95,8 @@ def freeze_copies(
         leaves = flatten(tree)
         for path in (path for path in leaves if path.rpartition("/")[0] in rows):
             raise ArgumentError(f"{path} is a single copy; put freeze_copies outside per_copy")
+        for path in (p for p in rows.keys() & leaves.keys() if leaves[p].shape != params[p].shape):
+            raise ArgumentError(f"{path} has lost copies already; name all in one freeze_copies")
         return refill(tree, {p: x[rows[p]] for p, x in leaves.items() if p in rows})
 
     def into(whole: Tree, part: Tree) -> Tree:

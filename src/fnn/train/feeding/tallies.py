@@ -2,6 +2,7 @@
 
 import base64
 import dataclasses
+import warnings
 import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -28,6 +29,7 @@ class Running:
 
     leaves: list[NDArray[np.float64]]
     value: Any
+    structure: Any = None  # with the tally's functions; a checkpoint does not keep it
 
 
 Tallies: TypeAlias = dict[str, Running]
@@ -43,11 +45,14 @@ def stack(tallies: Mapping[str, Tally], steps: range, stacked: bool) -> list[Sta
 def add(so_far: Tallies, parts: Iterable[Stacked], left_out: Iterable[int] = ()) -> Tallies:
     """Steps are added in order, so that where a stretch ends does not affect the bits."""
     sums: dict[str, list[NDArray[np.float64]]] = {}
-    latest, skipped = {}, {*left_out}
+    latest: dict[str, Tally] = {}
+    skipped, known = {*left_out}, {name: x.structure for name, x in so_far.items()}
     for name, steps, tally in parts:
         if rows := [row for row, step in enumerate(steps) if step not in skipped]:
             if name not in sums and name in so_far:
                 sums[name] = [leaf.copy() for leaf in so_far[name].leaves]
+            _warn_if_other(name, known.get(name), tally)
+            known[name] = jax.tree.structure(tally)
             sums[name], latest[name] = _merged(tally, rows, sums.get(name)), tally
     return so_far | {name: _finished(latest[name], leaves) for name, leaves in sums.items()}
 
@@ -87,6 +92,15 @@ def from_json(record: Mapping[str, Any]) -> Tallies:
     }
 
 
+def _warn_if_other(name: str, structure: Any, tally: Tally) -> None:
+    if structure is not None and structure != jax.tree.structure(tally):
+        warnings.warn(
+            f"the tallies of {name!r} finish differently, and the last finishes the sums of all. "
+            "What depends on the batch, such as its size, belongs in the sums.",
+            stacklevel=1,
+        )
+
+
 def _merged(tally: Tally, rows: list[int], total: list[Any] | None) -> list[Any]:
     """It may write into `total`."""
     stacks, structure = jax.tree.flatten(tally.sums)
@@ -111,4 +125,5 @@ def _merged(tally: Tally, rows: list[int], total: list[Any] | None) -> list[Any]
 def _finished(tally: Tally, leaves: list[NDArray[np.float64]]) -> Running:
     copies = [leaf.copy() for leaf in leaves]  # to which the user's function may write
     sums = jax.tree.unflatten(jax.tree.structure(tally.sums), copies)
-    return Running(leaves, np.asarray(dataclasses.replace(tally, sums=sums)).tolist())
+    value = np.asarray(dataclasses.replace(tally, sums=sums))
+    return Running(leaves, value.tolist(), jax.tree.structure(tally))

@@ -27,7 +27,7 @@ from fnn.train.loop.resumption.saving import Saver
 from fnn.train.loop.signals import Signals
 from fnn.train.loop.sprints import Sprinter
 from fnn.train.reporting import history as histories
-from fnn.train.reporting.history import History
+from fnn.train.reporting.history import History, refuse_table
 from fnn.train.reporting.progress import Progress
 from fnn.train.reporting.rates import Observer, rate_columns
 
@@ -169,8 +169,9 @@ class Loop:
             self._next_pass()
             self._call_back()
         if saver and saver.is_due(current.position):
-            if saver.required_metric:
-                self._expected.require(saver.required_metric, "keep_best by")
+            if metric := saver.required_metric:
+                self._expected.require(metric, "keep_best by")
+                refuse_table(current.position.metrics.get(metric), metric, "keep_best by")
             saver.save(current.state, current.position)
 
     def _finish(self) -> tuple[Tree, History]:

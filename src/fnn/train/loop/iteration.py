@@ -3,8 +3,11 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, SupportsFloat, TypeVar
 
+import numpy as np
+
 from fnn.core.errors import ArgumentError
 from fnn.core.paths import Tree, describe
+from fnn.core.tally import Tally
 from fnn.files import PathLike
 from fnn.parallel.placement import Placement, check_placement, hold, split_batch
 from fnn.store.checkpoints import Checkpoints
@@ -102,6 +105,15 @@ def _checked(result: Any) -> tuple[Tree, Entries]:
     return result[0], result[1]
 
 
+def _cell(name: str, value: Any) -> Any:
+    """A table, such as a confusion matrix, comes from `evaluate` in NumPy."""
+    if isinstance(value, Tally | np.ndarray) and name != "loss":
+        return np.asarray(value, float).tolist()
+    if not isinstance(value, SupportsFloat) or getattr(value, "shape", ()) != ():
+        raise ArgumentError(f"validate must give one number for {name!r}; got {describe(value)}")
+    return float(value)
+
+
 class _Validation:
     """The user's function, of which nothing is known until it is called."""
 
@@ -113,12 +125,7 @@ class _Validation:
             raise ArgumentError(
                 f'validate returns a dict such as {{"loss": 0.5}}; got {type(measured).__name__}'
             )
-        for name, value in measured.items():
-            if not isinstance(value, SupportsFloat) or getattr(value, "shape", ()) != ():
-                raise ArgumentError(
-                    f"validate must give one number for {name!r}; got {describe(value)}"
-                )
-        row = {f"val_{str(name).removeprefix('val_')}": float(x) for name, x in measured.items()}
+        row = {f"val_{str(n).removeprefix('val_')}": _cell(n, x) for n, x in measured.items()}
         if len(row) < len(measured):
             raise ArgumentError(f"validate gives a name both with and without val_: {[*measured]}")
         return row

@@ -1,5 +1,6 @@
 """A model's outputs for a whole dataset."""
 
+import contextlib
 import functools
 import itertools
 import warnings
@@ -7,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from fnn.core.context import Buffers, Context, Params
@@ -109,13 +111,23 @@ def _forward(
 ) -> tuple[Tree, Tree]:
     ctx = Context(train=False, buffers=weights[1])
     outputs, _ = call(fn, model, weights[0], ctx, split_batch(placement, batch))
-    for leaf in jax.tree.leaves(outputs):
-        if not np.ndim(leaf) or len(leaf) not in batch_sizes(batch):
+    leaves = jax.tree.leaves(outputs)
+    doubled = _rows_if_doubled(lambda batch: call(fn, model, weights[0], ctx, batch)[0], batch)
+    for leaf, rows in zip(leaves, doubled or [None] * len(leaves), strict=True):
+        if not np.ndim(leaf) or len(leaf) not in batch_sizes(batch) or rows == leaf.shape[:1]:
             raise ShapeError(
                 f"each output needs a row for each example; got {describe(leaf)} for the batch "
                 f"{jax.tree.map(describe, batch)}. Choose the outputs with fn=."
             )
     return carry, outputs
+
+
+def _rows_if_doubled(forward: Callable[[Tree], Tree], batch: Tree) -> list[Any] | None:
+    """An output's first axis may be as long as the batch by chance."""
+    twice = jax.tree.map(lambda x: jnp.concatenate([x, x]) if np.ndim(x) else x, batch)
+    with contextlib.suppress(Exception):  # the model may take one size alone
+        return [leaf.shape[:1] for leaf in jax.tree.leaves(jax.eval_shape(forward, twice))]
+    return None
 
 
 def _fetched(outputs: Tree) -> Tree:

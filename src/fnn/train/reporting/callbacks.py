@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 from fnn.checks.arguments import check_direction, check_int, check_real
 from fnn.core.errors import ArgumentError
+from fnn.train.reporting.history import refuse_table
 from fnn.train.reporting.run import Run
 
 Callback: TypeAlias = Callable[[Run], object]
@@ -48,8 +49,9 @@ class EarlyStopping:
     """Stops once `metric` has not improved by more than `min_delta`, `patience` times in a row.
 
     It judges each row of the history: each epoch, or each `validate_every` steps. Inside `Every`,
-    it judges a training metric that is a mean by its mean since the last call. The run returns the
-    last state. To get the best one, use `Checkpoints(keep_best=...)`.
+    it judges a training metric by its mean since the last call, or a Tally by its value since the
+    last row. The run returns the last state. To get the best one, use
+    `Checkpoints(keep_best=...)`.
 
     >>> callbacks = [fnn.EarlyStopping("val_accuracy", patience=2, mode="max")]
     """
@@ -77,6 +79,8 @@ class EarlyStopping:
         if self.metric in run.totals and "step" not in run.metrics:  # between two rows
             total, weight = map(operator.sub, run.totals[self.metric], memory["totals"])
             self._take(run, [total / weight if weight else None])
+        elif self.metric in run.metrics and "step" not in run.metrics:  # a tally
+            self._take(run, [run.metrics[self.metric]])
         else:
             run.require(self.metric, "stop on")
             self._take(run, [row.get(self.metric) for row in run.history[memory["rows"] :]])
@@ -93,6 +97,8 @@ class EarlyStopping:
 
     def _take(self, run: Run, values: list[float | None]) -> None:
         memory, sign = self._memory(run), 1 if self.mode == "min" else -1
+        for value in values:
+            refuse_table(value, self.metric, "stop on")
         for value in (sign * float(value) for value in values if value is not None):
             if value < memory["best"] - self.min_delta:
                 memory.update(best=value, waited=0)

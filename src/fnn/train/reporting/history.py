@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, overload
 
-from fnn.core.errors import import_extra
+from fnn.core.errors import ArgumentError, import_extra
 
 _BY_LAYER = "grad_norm/", "update_norm/", "param_norm/"
 
@@ -44,6 +44,8 @@ class History(Sequence[dict[str, float]]):
         import_extra("matplotlib", "plot", "plotting")
         from fnn.train.reporting.plotting import curves
 
+        for name in names if self._rows else ():
+            refuse_table(self._rows[-1].get(name), name, "plot")
         rows = [*map(scalars, self._rows)]
         return curves(rows, columns(History(rows)), names)
 
@@ -70,6 +72,11 @@ def columns(history: History) -> list[str]:
 def scalars(row: Mapping[str, Any]) -> dict[str, float]:
     """`row` without its tables, such as a confusion matrix."""
     return {name: value for name, value in row.items() if not isinstance(value, list)}
+
+
+def refuse_table(value: object, metric: str, purpose: str) -> None:
+    if isinstance(value, list):
+        raise ArgumentError(f"cannot {purpose} {metric!r}, which is a table and not one number")
 
 
 def format_row(row: Mapping[str, float]) -> str:

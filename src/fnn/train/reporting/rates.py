@@ -2,23 +2,21 @@
 
 import numpy as np
 
-from fnn.core.paths import Tree
+from fnn.core.paths import Tree, join
 from fnn.optim import plateaus
-from fnn.optim.grouping import by_group, outside_groups
+from fnn.optim.grouping import outer_groups, outside_groups
 from fnn.optim.rates import get_learning_rate
 from fnn.train.reporting.run import Run
 
 
 def rate_columns(state: Tree) -> dict[str, float]:
     """The rates of the latest update, with any plateau's factor in them, and that factor."""
-    if not (groups := by_group(state)):
-        return _columns(state)
     columns = _columns(outside_groups(state))
-    for group, inner in groups.items():
-        own = _columns(inner)
-        if "learning_rate" in own:
-            own["learning_rate"] *= columns.get("plateau_scale", 1)
-        columns |= {f"{name}/{group}": value for name, value in own.items()}
+    for group, inner in outer_groups(state).items():
+        for name, value in rate_columns(inner).items():
+            kind, _, below = name.partition("/")
+            factor = columns.get("plateau_scale", 1) if kind == "learning_rate" else 1
+            columns[join(kind, group, below)] = value * factor
     return columns
 
 

@@ -53,8 +53,9 @@ def make_step(
     `fnn.metrics.Tally`.
 
     With `norms=True` they include `grad_norm`, `update_norm` and `param_norm`: the Euclidean norms
-    over all parameters that are not frozen, of the gradient before any clipping, of the change,
-    and of the values before it. A selector adds them for each layer that it picks, as in
+    of the gradient before any clipping, of the change, and of the values before it. They are over
+    the arrays whose gradient the optimizer reads, so `freeze` goes outside `apply_if_finite` or
+    `MultiSteps`, which read all. A selector adds them for each layer that it picks, as in
     `grad_norm/head`, and for each copy of a layer in a `Repeat`, as in `grad_norm/blocks/0`.
 
     >>> model, optimizer = fnn.nn.Linear(1, 1), optax.sgd(0.1)
