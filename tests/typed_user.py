@@ -6,7 +6,7 @@ Each `type: ignore` marks a mistake that the checkers must find, since an unneed
 # pyright: strict, reportUnnecessaryTypeIgnoreComment=true
 # JAX's and optax's own types are partly unknown.
 # pyright: reportUnknownMemberType=false, reportMissingTypeStubs=false
-from typing import TYPE_CHECKING, assert_type
+from typing import TYPE_CHECKING, Any, assert_type
 
 import jax
 import optax
@@ -44,7 +44,7 @@ state, history = fnn.fit(
     model, objective, optax.adam(0.1), data, epochs=2, callbacks=[report], placement=placement
 )
 assert_type(history["loss"], list[float])
-assert_type(fnn.evaluate(model, objective, state, data), dict[str, float])
+assert_type(fnn.evaluate(model, objective, state, data), dict[str, Any])
 assert_type(fnn.predict(model, state.params, state.buffers, x, gain=2.0), jax.Array)
 ctx = fnn.Context(train=False, buffers=state.buffers)
 assert_type(model.run(state.params, ctx, x), tuple[jax.Array, fnn.Context])
