@@ -33,7 +33,7 @@ def parametrize(
 
     Args:
         model: A model, or a single layer.
-        selector: Picks parameters, such as "**/weight".
+        selector: Picks parameters, such as `"**/weight"`.
         through: A module from an array to one of its shape, or a function from the parameter's
             shape to such a module, as `fnn.nn.WeightNorm` and `fnn.nn.SpectralNorm` are. If the
             module has `invert(weight) -> (stored, its own params)`, then `init` and `fnn.unfold`
