@@ -63,6 +63,7 @@ add_library(processor MODULE kernels/processor.cc)
 foreach(name IN LISTS instruction_sets)
   add_library(${name}_kernels OBJECT
     kernels/attention.cc
+    kernels/bernoulli.cc
     kernels/convolution/choice.cc
     kernels/convolution/depthwise.cc
     kernels/convolution/unfolded.cc
@@ -71,6 +72,7 @@ foreach(name IN LISTS instruction_sets)
     kernels/pooling.cc
     kernels/product.cc
     kernels/recurrence.cc
+    kernels/thin_product.cc
     kernels/threads.cc)
   target_compile_options(${name}_kernels PRIVATE ${${name}_flags})
   add_library(${name} MODULE)

@@ -79,8 +79,12 @@ class Call {
     return static_cast<float*>(data(i, expected, ffi::DataType::F32));
   }
 
-  const bool* booleans(std::size_t i, const Shape& expected) const {
-    return static_cast<const bool*>(data(i, expected, ffi::DataType::PRED));
+  bool* booleans(std::size_t i, const Shape& expected) const {
+    return static_cast<bool*>(data(i, expected, ffi::DataType::PRED));
+  }
+
+  const std::uint32_t* words(std::size_t i, const Shape& expected) const {
+    return static_cast<const std::uint32_t*>(data(i, expected, ffi::DataType::U32));
   }
 
  private:
@@ -276,6 +280,23 @@ void on_recurrence_gradient(const Threads& threads, const Call& call) {
                       call.floats(9, recurrence.lstm ? Shape{} : gates), call.floats(10, state));
 }
 
+void on_thin_product(const Threads& threads, const Call& call) {
+  call.expect(2, 1);
+  const Shape x = call.shape(0, 2), y{x[0], call.shape(2, 2)[1]};
+  const bool transposed = call.setting(0, 0, 1) != 0;
+  const float* matrix = call.floats(1, transposed ? Shape{y[1], x[1]} : Shape{x[1], y[1]});
+  thin_product(threads, {x[0], x[1], y[1], transposed, call.floats(0, x), matrix},
+               call.floats(2, y));
+}
+
+void on_bernoulli(const Threads& threads, const Call& call) {
+  call.expect(1, 1);
+  const Shape drawn = call.shape(1, 1);
+  require(drawn[0] <= kMaxSetting, "there are too many draws");
+  bernoulli(threads, call.words(0, {2}), call.setting(0, 0, Index{1} << 23), drawn[0],
+            call.booleans(1, drawn));
+}
+
 struct Handler {
   std::string_view name;
   void (*run)(const Threads&, const Call&);
@@ -295,6 +316,8 @@ constexpr std::array kHandlers = {
     Handler{"attention_gradient", on_attention_gradient},
     Handler{"recurrence", on_recurrence},
     Handler{"recurrence_gradient", on_recurrence_gradient},
+    Handler{"thin_product", on_thin_product},
+    Handler{"bernoulli", on_bernoulli},
 };
 
 ffi::Error handle(ffi::ThreadPool pool, std::string_view kernel, ffi::Span<const Index> settings,

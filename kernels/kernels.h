@@ -93,6 +93,19 @@ void attend(const Threads& threads, const Attention& attention, float* y);
 void attention_gradient(const Threads& threads, const Attention& attention, const float* dy,
                         float* dq, float* dk, float* dv);
 
+// True where the first 23 random bits are below `threshold`. `key` has two words.
+void bernoulli(const Threads& threads, const std::uint32_t* key, Index threshold, Index count,
+               bool* drawn);
+
+// `x`, (rows, depth), times `matrix`, which is (depth, columns), or the other way if `transposed`.
+struct ThinProduct {
+  Index rows = 1, depth = 1, columns = 1;
+  bool transposed = false;
+  const float *x = nullptr, *matrix = nullptr;
+};
+
+void thin_product(const Threads& threads, const ThinProduct& product, float* y);
+
 // An LSTM or a GRU over a whole sequence, with PyTorch's order of gates.
 struct Recurrence {
   Index steps = 1, batch = 1, features = 1;

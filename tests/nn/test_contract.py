@@ -68,6 +68,15 @@ LAYERS = [
     (nn.GroupNorm(2, 4), I, WIDE),
     (nn.MultiHeadAttention(4, 2, kv_heads=1, rotary_base=100, dropout=0.25), S, WIDE),
     (nn.TransformerBlock(4, 2, causal=True, dropout=0.25), S, WIDE),
+    (nn.FeedForward(4, 6, gated=True, dropout=0.25), S, WIDE),
+    (nn.MultiHeadAttention(4, 2, head_size=4, window=3, scale=0.3, qk_norm=nn.RMSNorm), S, WIDE),
+    (
+        nn.AttentionBlock(
+            nn.MultiHeadAttention(4, 2), nn.FeedForward(4, 6), drop_path=0.25, layer_scale=0.5
+        ),
+        S,
+        WIDE,
+    ),
     (nn.LSTMCell(4, 3), V, WIDE),
     (nn.GRUCell(4, 3), V, WIDE),
     (nn.LSTM(4, 3), S, (3, 5, 7)),

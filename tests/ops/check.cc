@@ -143,6 +143,24 @@ Results recurrence(const Threads& threads, Draw draw) {
   return out;
 }
 
+Results thin(const Threads& threads, Draw draw) {
+  fnn::ThinProduct p{1 + draw.below(9), 1 + draw.below(600), 1 + draw.below(600),
+                     draw.below(2) == 0};
+  const Array x = draw.floats(p.rows * p.depth), matrix = draw.floats(p.depth * p.columns);
+  p.x = x.data(), p.matrix = matrix.data();
+  Results out{draw.floats(p.rows * p.columns)};
+  thin_product(threads, p, out[0].data());
+  return out;
+}
+
+Results mask(const Threads& threads, Draw draw) {
+  const Index count = 1 + draw.below(200000);
+  const std::array<std::uint32_t, 2> key = {static_cast<std::uint32_t>(count), 7};
+  std::valarray<bool> drawn(count);
+  bernoulli(threads, key.data(), draw.below(1 << 23), count, &drawn[0]);
+  return {Array(std::begin(drawn), std::end(drawn))};
+}
+
 Results on_threads(Results (*kernel)(const Threads&, Draw), int seed, Index count) {
   std::vector<std::thread> helpers;
   std::mutex lock;
@@ -174,7 +192,7 @@ int main(int count, char** arguments) {
   std::fstream file(arguments[2], std::ios::binary | (writing ? std::ios::out : std::ios::in));
   int failures = 0, cases = 0;
   for (int seed = 0; seed < kSeeds; ++seed) {
-    for (auto* kernel : {convolution, pooling, normalization, attention, recurrence}) {
+    for (auto* kernel : {convolution, pooling, normalization, attention, recurrence, thin, mask}) {
       const Results alone = on_threads(kernel, seed, 1);
       bool right = alone == on_threads(kernel, seed, 2 + seed % 6);
       for (const Array& result : alone) right &= matches_record(result, file, writing);

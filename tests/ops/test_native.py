@@ -42,6 +42,7 @@ CALLS = {
         [(3, 2, 12), (3, 2, 12), (1, 2, 4)],
         [0],
     ),
+    "thin_product": ([(2, 3), (4, 3)], [(2, 4)], (1,)),
 }
 # The gradients of a network with every kernel, large enough for threads to share each.
 NETWORK = """

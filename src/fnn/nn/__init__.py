@@ -14,6 +14,7 @@ from fnn.nn.activations import (
 )
 from fnn.nn.attention import KVCache, MultiHeadAttention
 from fnn.nn.augmentation import RandomCrop, RandomFlip, RandomResizedCrop
+from fnn.nn.blocks import AttentionBlock, FeedForward
 from fnn.nn.containers import Remat, Repeat, Sequential
 from fnn.nn.convolution import (
     Conv1d,
@@ -51,6 +52,7 @@ __all__ = [
     "RNN",
     "AdaptiveAvgPool",
     "AdaptiveMaxPool",
+    "AttentionBlock",
     "AvgPool1d",
     "AvgPool2d",
     "AvgPool3d",
@@ -65,6 +67,7 @@ __all__ = [
     "DropPath",
     "Dropout",
     "Embedding",
+    "FeedForward",
     "Flatten",
     "GRUCell",
     "GlobalAvgPool",

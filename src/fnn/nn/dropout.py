@@ -9,6 +9,7 @@ from fnn.core.dtypes import floating
 from fnn.core.effects import is_training, next_key
 from fnn.core.errors import ArgumentError, ShapeError
 from fnn.core.module import Module
+from fnn.ops.bernoulli import bernoulli
 
 
 def check_rate(name: str, rate: float) -> float:
@@ -34,7 +35,7 @@ class Dropout(Module):
         drawn = self._drawn(x.shape)
         if not is_training(self) or self.rate == 0:
             return x
-        keep = jax.random.bernoulli(next_key(self), jnp.float32(1 - self.rate), drawn)
+        keep = bernoulli(next_key(self), 1 - self.rate, drawn)
         return jnp.where(keep, x / (1 - self.rate), 0)
 
     def _drawn(self, shape: tuple[int, ...]) -> tuple[int, ...]:

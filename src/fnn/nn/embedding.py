@@ -54,4 +54,4 @@ class Embedding(Module):
         """The tied output layer: from `(..., features)` to a logit for each id, `(..., count)`."""
         x = floating(x, self.weight.dtype)
         check_channels(x.shape, self.features)
-        return dense(x, self.weight.astype(x.dtype).T)
+        return dense(x, self.weight.astype(x.dtype), transposed=True)

@@ -24,7 +24,8 @@ class TransformerBlock(Module):
 
     The MLP is `hidden` wide, four times `features` by default. Unlike PyTorch's
     `TransformerEncoderLayer`, the defaults are norms first, GELU and no dropout, and `dropout`
-    does not apply inside the MLP. See `MultiHeadAttention` for the other options.
+    does not apply inside the MLP. `attention_dropout` replaces it for the attention weights. See
+    `MultiHeadAttention` for the other options, and `AttentionBlock` for other parts.
 
     >>> block = fnn.nn.TransformerBlock(32, 4, causal=True, rotary_base=10_000)
     >>> block.apply(block.init(jax.random.key(0)), jnp.ones((2, 10, 32))).shape
@@ -47,6 +48,7 @@ class TransformerBlock(Module):
         weight_init: Initializer = Xavier(),
         dtype: DTypeLike = jnp.float32,
         algorithm: Algorithm = "auto",
+        attention_dropout: float | None = None,
     ) -> None:
         hidden = 4 * features if hidden is None else hidden
         self.norm_first = norm_first
@@ -57,7 +59,7 @@ class TransformerBlock(Module):
             kv_heads=kv_heads,
             causal=causal,
             rotary_base=rotary_base,
-            dropout=dropout,
+            dropout=dropout if attention_dropout is None else attention_dropout,
             weight_init=weight_init,
             dtype=dtype,
             algorithm=algorithm,

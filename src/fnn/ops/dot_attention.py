@@ -1,4 +1,4 @@
-"""Scaled dot-product attention, and rotary positions."""
+"""Scaled dot-product attention."""
 
 import dataclasses
 import math
@@ -11,16 +11,18 @@ from jax.typing import ArrayLike
 
 from fnn.checks.arguments import check_choice, check_real
 from fnn.checks.values import nan_unless
-from fnn.core.dtypes import floating, to_array, widened
+from fnn.core.dtypes import floating, to_array
 from fnn.core.errors import ArgumentError, ShapeError
+from fnn.core.paths import describe
 from fnn.ops.backward import WithBackward
+from fnn.ops.bernoulli import bernoulli
 from fnn.ops.masks import read_mask, set_aside
 from fnn.ops.operation import Arrays, Gaps, Kernel, Types
 
 Algorithm: TypeAlias = Literal["auto", "cudnn"]
 
-# With fewer queries, as in decoding, the kernel's copy of the keys costs more than it saves.
-_LEAST_QUERIES = 4
+# For a single query, the kernel's copy of the keys costs more than it saves.
+_LEAST_QUERIES = 2
 
 
 def attention(
@@ -33,8 +35,10 @@ def attention(
     dropout: float = 0.0,
     dropout_key: jax.Array | None = None,
     algorithm: Algorithm = "auto",
+    bias: ArrayLike | None = None,
+    scale: float | None = None,
 ) -> jax.Array:
-    """`softmax(query · key / sqrt(size)) · value`, with the softmax in at least float32.
+    """`softmax(scale · query · key + bias) · value`, with the softmax in at least float32.
 
     Args:
         query: `(..., queries, heads, size)`. The result has this shape.
@@ -45,7 +49,9 @@ def attention(
             look additive, raise, or give NaN under `jax.jit`.
         causal: Query `i` attends to the keys up to `i`.
         algorithm: "cudnn" asks for cuDNN's fused kernel, which needs a GPU and half precision, and
-            takes no dropout. An exported program never uses it.
+            takes no dropout or bias. An exported program never uses it.
+        bias: Floats with the axes of `mask`.
+        scale: `1 / sqrt(size)` by default.
 
     >>> x = jnp.ones((2, 10, 4, 8))
     >>> fnn.ops.attention(x, x, x, causal=True).shape
@@ -64,40 +70,66 @@ def attention(
     if causal or allowed is not None:
         q, k, v, spoilt = set_aside(q, k, v, allowed, causal)
 
+    kept = None
+    if dropout and dropout_key is not None:
+        kept = bernoulli(dropout_key, 1 - dropout, scores)
+    if scale is not None and bias is None:
+        q *= check_real("scale", scale) * q.shape[-1] ** 0.5
+
     y: jax.Array
     if algorithm == "cudnn" and not any(map(jax.export.is_symbolic_dim, q.shape)):
-        if dropout or jax.default_backend() != "gpu":
-            raise ArgumentError("algorithm='cudnn' needs an NVIDIA GPU, and takes no dropout")
+        if dropout or bias is not None or jax.default_backend() != "gpu":
+            raise ArgumentError(
+                "algorithm='cudnn' needs an NVIDIA GPU, and takes no dropout and no bias"
+            )
         y = _fused(q, k, v, None if allowed is None else jnp.broadcast_to(allowed, scores), causal)
-    elif dropout and dropout_key is not None:
-        kept = jax.random.bernoulli(dropout_key, jnp.float32(1 - dropout), scores)
-        y = _attend(q, k, v, allowed, kept, causal) / (1 - dropout)
+    elif bias is not None:
+        weights = attention_weights(q, k, allowed, causal, bias, scale)
+        weights = weights if kept is None else jnp.where(kept, weights, 0)
+        v = jnp.repeat(v, q.shape[-2] // v.shape[-2], -2)
+        y = jnp.einsum("...hqk,...khd->...qhd", weights, v).astype(v.dtype)
     else:
-        y = _attend(q, k, v, allowed, None, causal)
+        y = _attend(q, k, v, allowed, kept, causal)
+    y = y / (1 - dropout) if dropout else y
     y = y if spoilt is None else y + spoilt
     return y if valid is None else nan_unless(valid, y)
 
 
-def rotary(x: ArrayLike, positions: ArrayLike, *, base: float = 10_000.0) -> jax.Array:
-    """Turn `x`, `(..., length, heads, size)`, by angles set by `positions`, `(..., length)`.
+def attention_weights(
+    query: jax.Array,
+    key: jax.Array,
+    mask: ArrayLike | None,
+    causal: bool,
+    bias: ArrayLike | None,
+    scale: float | None,
+) -> jax.Array:
+    """The softmax of `attention`, `(..., heads, queries, keys)`, in at least float32."""
+    key = jnp.repeat(key, query.shape[-2] // key.shape[-2], -2)
+    wide = jnp.promote_types(query.dtype, jnp.float32)
+    scores = jnp.einsum("...qhd,...khd->...hqk", query, key, preferred_element_type=wide)
+    scores *= query.shape[-1] ** -0.5 if scale is None else scale
+    if bias is not None:
+        scores += _checked_bias(bias, scores.shape).astype(wide)
+    if mask is not None:
+        scores = jnp.where(read_mask(mask, scores.shape)[0], scores, -jnp.inf)
+    if causal:
+        scores = jnp.where(jnp.tri(scores.shape[-1], dtype=bool), scores, -jnp.inf)
+    top = lax.stop_gradient(scores.max(-1, keepdims=True))
+    weights = jnp.exp(scores - jnp.where(top == -jnp.inf, 0, top))
+    total = weights.sum(-1, keepdims=True)
+    return weights / jnp.where(total == 0, 1, total)
 
-    Feature `i` pairs with `i + size / 2`, as in GPT-NeoX and Llama's Hugging Face weights.
 
-    >>> fnn.ops.rotary(jnp.ones((10, 4, 8)), jnp.arange(10)).shape
-    (10, 4, 8)
-    """
-    x, positions = floating(x), to_array(positions, "positions")
-    if x.ndim < 3 or x.shape[-1] % 2 or positions.shape[-1:] != x.shape[-3:-2]:
+def _checked_bias(bias: ArrayLike, scores: tuple[int, ...]) -> jax.Array:
+    bias = to_array(bias, "the bias")
+    sizes = zip(bias.shape, scores, strict=False)
+    fits = bias.ndim == len(scores) and all(n in (1, m) for n, m in sizes)
+    if not fits or not jnp.issubdtype(bias.dtype, jnp.floating):
         raise ShapeError(
-            f"expected (..., length, heads, an even size) and positions (..., length); got "
-            f"{x.shape} and {positions.shape}"
+            f"expected a float bias of shape {scores}, in which any axis may be 1; "
+            f"got {describe(bias)}"
         )
-    first, second = jnp.split(widened(x), 2, -1)
-    rates = base ** -(jnp.arange(first.shape[-1], dtype=first.dtype) / first.shape[-1])
-    angles = positions[..., None, None] * rates
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-    turned = [first * cos - second * sin, second * cos + first * sin]
-    return jnp.concatenate(turned, -1).astype(x.dtype)
+    return bias
 
 
 def _fused(
@@ -119,7 +151,12 @@ def _attend(
     kept: jax.Array | None,
     causal: bool,
 ) -> jax.Array:
-    leading = q.shape[:-3]
+    leading, (queries, heads, size), groups = q.shape[:-3], q.shape[-3:], k.shape[-2]
+    alike = allowed is None or allowed.shape[-3] == 1
+    if queries == 1 and heads > groups and alike and kept is None:
+        # The heads that share their keys stand in as queries, which saves repeating a cache.
+        folded = q.reshape(*leading, groups, heads // groups, size).swapaxes(-2, -3)
+        return _attend(folded, k, v, allowed, None, False).swapaxes(-2, -3).reshape(q.shape)
 
     def with_one_batch_axis(x: jax.Array | None) -> jax.Array:
         if x is None:

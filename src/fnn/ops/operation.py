@@ -27,6 +27,7 @@ Kernel: TypeAlias = Callable[..., list[jax.Array]]
 
 # A loop over a mapped axis pays once a slice has an array of so many elements.
 _LEAST_SLICE = 2**12
+_KERNEL_TYPES = jnp.float32, bool, jnp.uint32  # the last for the words of a key
 
 
 @dataclasses.dataclass(frozen=True)
@@ -178,7 +179,7 @@ def _lower(ctx: Any, *operands: Any, operation: Operation, mode: Mode, cpu: bool
         and mode.kernels
         and not module.lowering_parameters.for_export
         and getattr(module.axis_context, "num_devices", None) == 1
-        and all(x.size and x.dtype in (jnp.float32, bool) for x in (*inputs, *ctx.avals_out))
+        and all(x.size and x.dtype in _KERNEL_TYPES for x in (*inputs, *ctx.avals_out))
         and operation.has_kernel(*inputs)
     ):
         kernel = functools.partial(native.call, mode.kernels)

@@ -1,16 +1,51 @@
 """The two halves of a dense layer."""
 
+import contextlib
+import contextvars
+import dataclasses
 import math
+from collections.abc import Iterator
 
 import jax
 
 from fnn.core.dtypes import widened
+from fnn.ops.operation import Arrays, Kernel, Operation, Types
+
+_DECODING = contextvars.ContextVar("decoding", default=False)
+# With more rows, packing the weights as XLA does repays itself.
+_THIN_ROWS = 16
 
 
-def dense(x: jax.Array, w: jax.Array) -> jax.Array:
+@contextlib.contextmanager
+def decoding() -> Iterator[None]:
+    """Products of few rows may use a kernel. Elsewhere they stay XLA's, which every tool knows."""
+    token = _DECODING.set(True)
+    try:
+        yield
+    finally:
+        _DECODING.reset(token)
+
+
+def dense(x: jax.Array, w: jax.Array, *, transposed: bool = False) -> jax.Array:
     """`x @ w` on two matrices. With more axes, XLA makes transposed copies for `w`'s gradient."""
-    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    return (rows @ w).reshape(*x.shape[:-1], w.shape[-1])
+    rows, product = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), _Thin(transposed)
+    thin = _DECODING.get() and isinstance(rows.shape[0], int) and rows.shape[0] <= _THIN_ROWS
+    (y,) = product.run(rows, w) if thin else product.plain(rows, w)
+    return y.reshape(*x.shape[:-1], y.shape[-1])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Thin(Operation):
+    transposed: bool
+
+    per_example = (0,)
+
+    def plain(self, *inputs: jax.Array) -> Arrays:
+        x, w = inputs
+        return [x @ (w.T if self.transposed else w)]
+
+    def native(self, kernel: Kernel, results: Types, *inputs: jax.Array) -> Arrays:
+        return kernel("thin_product", results, inputs, [self.transposed])
 
 
 def add_shared(x: jax.Array, shared: jax.Array | None) -> jax.Array:
