@@ -50,6 +50,10 @@ class TorchConvention:
     flattened: Mapping[str, int] = dataclasses.field(default_factory=dict)
     dense_in_out: bool | None = None
 
+    def __hash__(self) -> int:
+        """So that a module can hold one."""
+        return hash((frozenset(self.names.items()), self.dense_in_out))
+
 
 _PROJECTIONS = "query", "key", "value"
 _NAMES: dict[type[Module], dict[str, str]] = {

@@ -114,6 +114,21 @@ def read_summaries(path: PathLike) -> dict[str, list[Any]]:
         return {name: headers.summarize(_tensor(file, name, float8)) for name in file.offset_keys()}
 
 
+def read_shapes(path: PathLike) -> dict[str, tuple[int, ...]]:
+    with _opened(path) as file:
+        return {name: tuple(file.get_slice(name).get_shape()) for name in file.offset_keys()}
+
+
+def read_rows(path: PathLike, name: str, rows: slice | None) -> NDArray[Any]:
+    """Some rows of one tensor, or all of it, unchecked."""
+    with _opened(path, "mmap") as file:  # the other backend reads a whole tensor for any slice
+        part = file.get_slice(name)
+        if rows and part.get_dtype() not in structure.FLOAT8:
+            array: NDArray[Any] = part[rows]
+            return array
+        return _tensor(file, name, _Float8Reader(local(path)))[rows or ...]
+
+
 def shared_digest(path: PathLike) -> str | None:
     """That of the file with which this one shares arrays, if there is one."""
     with _opened(path) as file:
@@ -191,13 +206,13 @@ def _placed(array: NDArray[Any], like: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _opened(path: PathLike) -> Iterator[Any]:
+def _opened(path: PathLike, backend: Any = "pread") -> Iterator[Any]:
     if not (path := local(path)).is_file():
         problem = "is a folder, not a file" if path.is_dir() else "does not exist"
         raise FileError(f"{path} {problem}")
     try:
         headers.check_size(path)
-        with safetensors.safe_open(path, framework="numpy", backend="pread") as file:
+        with safetensors.safe_open(path, framework="numpy", backend=backend) as file:
             yield file
     except (OSError, MemoryError) as error:
         raise FileError(f"could not read {path}: {str(error) or 'out of memory'}") from error
