@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 CXX_FILES := $(wildcard $(foreach kind,cc h,kernels/*.$(kind) kernels/*/*.$(kind))) tests/ops/check.cc
 BUILD_FILES := pyproject.toml CMakeLists.txt $(CXX_FILES)
 
-.PHONY: demo test soak sanitize lowest lint docs benchmark
+.PHONY: demo test soak hub sanitize lowest lint docs benchmark
 
 demo: $(VENV)/.core
 	$(BIN)/fnn train mnist --out runs/demo --overwrite
@@ -15,6 +15,10 @@ test: $(VENV)/.test
 soak: $(VENV)/.test
 	FNN_DRAWS=500 FNN_KILLS=50 $(BIN)/pytest -q -n auto --dist worksteal -m "" -k "plain_loop or killed_at or random_trees"
 	$(BIN)/python -m benchmarks.precision
+
+hub: $(VENV)/.test
+	$(BIN)/python -c "import torch, transformers"
+	FNN_ALL_CHECKPOINTS=1 $(BIN)/pytest -q -m pretrained tests/models
 
 sanitize: $(VENV)/.test
 	bash kernels/sanitize.sh $(BIN)

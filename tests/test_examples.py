@@ -74,13 +74,24 @@ def test_experts(text, tmp_path):
     assert busiest < 0.35  # 0.25 is even
 
 
-def test_text_classifier(tmp_path):
+@pytest.fixture
+def table(tmp_path):
     rng, lines = np.random.default_rng(0), ["text,label"]
     for label in rng.choice(["dull", "fine", "superb"], 400, p=[0.7, 0.2, 0.1]):
         words = [label, *rng.choice(["a", "film", "was", "the", "plot"], rng.integers(30))]
         lines.append(f"{' '.join(rng.permutation(words))},{label}")
     (tmp_path / "table.csv").write_text("\n".join(lines))
-    first = run("text_classifier", "table.csv", "--width", 16, cwd=tmp_path).splitlines()[0]
+    return tmp_path / "table.csv"
+
+
+@pytest.mark.pretrained
+def test_finetune_encoder(table, tmp_path):
+    assert numbers(run("finetune_encoder", table, "--epochs", 2, cwd=tmp_path))[0] > 0.9
+    assert fnn.models.pretrained(tmp_path / "runs/encoder")[0].head.out_features == 3
+
+
+def test_text_classifier(table, tmp_path):
+    first = run("text_classifier", table, "--width", 16, cwd=tmp_path).splitlines()[0]
     assert numbers(first)[0] > 0.95
     assert int(first.split()[-1]) < 50
 
@@ -100,7 +111,9 @@ def test_finetune_resnet(tmp_path):
 
 
 @pytest.mark.pretrained
-def test_lora_gpt2(text, tmp_path):
-    before, after = numbers(run("lora_gpt2", text, "--steps", 10, "--length", 16, cwd=tmp_path))[:2]
+def test_lora_smollm(text, tmp_path):
+    before, after = numbers(run("lora_smollm", text, "--steps", 10, "--length", 16, cwd=tmp_path))[
+        :2
+    ]
     assert after < 0.8 * before
-    assert (tmp_path / "runs/lora.safetensors").stat().st_size < 10**6
+    assert (tmp_path / "runs/lora.safetensors").stat().st_size < 2 * 10**6

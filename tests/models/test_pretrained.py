@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import fnn
-from fnn.models import GPT2, ResNet, pretrained
+from fnn.models import GPT2, ResNet, pretrained, save_pretrained
 from tests.support import KEY, arrays, assert_close, assert_identical, nhwc
 
 CONFIG = {
@@ -49,7 +49,6 @@ def test_a_folder_loads_with_hugging_faces_names(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (json.dumps(CONFIG | {"activation_function": "relu"}), "activation_function"),
         (json.dumps({"architecture": "resnet50d"}), "'resnet50d'"),
         (json.dumps(CONFIG), "model.safetensors"),
         ("[1", "not a JSON object"),
@@ -59,6 +58,75 @@ def test_a_folder_that_cannot_load_says_why(text, message, tmp_path):
     (tmp_path / "config.json").write_text(text)
     with pytest.raises(fnn.Error, match=message):
         pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"model_type": "gpt2", "activation_function": "mish"},
+        {"model_type": "bert", "position_embedding_type": "relative_key"},
+        {"model_type": "bert", "is_decoder": True},
+        {"model_type": "gpt2", "is_causal": False},
+        {"model_type": "mistral", "layer_types": ["full_attention"]},
+        {"model_type": "bert", "architectures": ["BertForMultipleChoice"]},
+        {"model_type": "bert", "num_hidden_layers": 10**9},
+        {"model_type": "llama", "rope_scaling": {"type": "yarn"}},
+        {"model_type": "llama", "quantization_config": {"bits": 4}},
+        {"model_type": "llama", "auto_map": {"AutoModel": "own.Model"}},
+        {"model_type": "llama", "hidden_size": "wide"},
+        {"architecture": "resnet18", "model_args": {"output_stride": 8}},
+    ],
+    ids=lambda config: [*config][1],
+)
+def test_what_is_not_implemented_is_refused_by_name(config, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    fnn.save(tmp_path / "model.safetensors", {})
+    named = r"|".join([[*config][1], "MultipleChoice", "yarn", "output_stride"])
+    with pytest.raises(fnn.ArgumentError, match=named):
+        pretrained(tmp_path)
+
+
+def test_an_index_names_only_files_beside_it(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
+    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../b"}}')
+    with pytest.raises(fnn.FileError, match="a file beside it"):
+        pretrained(tmp_path)
+
+
+def test_a_headless_resnet_with_timms_arguments_loads_and_takes_a_head(tmp_path):
+    model = ResNet(18, 0, in_channels=1)
+    params = jax.tree.map(lambda x: np.full(x.shape, 0.5, "f4"), jax.eval_shape(model.init, KEY))
+    save_pretrained(tmp_path, model, params, model.init_buffers())
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["model_args"] |= {"global_pool": "avg"}
+    config["pretrained_cfg"] = {
+        "input_size": [1, 2, 2],
+        "crop_pct": 0.5,
+        "mean": [0.2],
+        "std": [0.5],
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert pretrained(tmp_path)[0] == model
+    headed, loaded, _ = pretrained(tmp_path, classes=3)
+    assert (headed, loaded.pop("fc")["weight"].shape) == (ResNet(18, 3, in_channels=1), (512, 3))
+    assert_identical(loaded, params)
+    save_pretrained(tmp_path, *pretrained(tmp_path))
+    pixels = np.arange(16, dtype=np.uint8).reshape(4, 4)
+    expected = (pixels[None, 1:3, 1:3, None] / 255 - 0.2) / 0.5
+    assert_close(fnn.models.preprocessor(tmp_path)(pixels), expected)
+
+
+def test_a_model_that_its_config_cannot_describe_is_not_saved(tmp_path):
+    model = GPT2(7, context=4, width=8, depth=1, heads=2)
+    changed = fnn.replace(model, "norm", fnn.nn.RMSNorm(8))
+    narrow = fnn.replace(
+        model, "**/attention", fnn.nn.MultiHeadAttention(8, 2, causal=True, window=2)
+    )
+    adapted = fnn.add_lora(model, model.init(KEY), "**/query", KEY)
+    for job in adapted, (changed, changed.init(KEY)), (narrow, narrow.init(KEY)):
+        with pytest.raises(fnn.ArgumentError, match="not as the checkpoint's family has it"):
+            save_pretrained(tmp_path, *job)
+    assert not [*tmp_path.iterdir()]
 
 
 @pytest.mark.pretrained

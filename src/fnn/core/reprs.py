@@ -39,7 +39,7 @@ def _show(item: Any, depth: int) -> str:
         parts = [
             ("" if key.isdigit() else f"{key}=") + _show(value, max(depth - 1, 0))
             for key, value in vars(item).items()
-            if not (key.startswith("_") or isinstance(value, Declaration))
+            if not (key.startswith(("_", "torch_convention")) or isinstance(value, Declaration))
             and not _is_default(value, defaults.get(key))
         ]
         return _enclosed(f"{name}(", parts, ")")

@@ -37,16 +37,26 @@ def read_image(
     It is turned as its EXIF tag says, and stretched to the size. `invert` turns dark ink on white
     paper into MNIST's light on black. Transparent parts come out black either way.
     """
-    from PIL import Image, ImageOps, UnidentifiedImageError
+    from PIL import Image, ImageOps
 
     _check_shape(shape)
+    image = open_image(path, 4 * max(shape), "white" if invert else "black")
+    image = image.convert("L" if shape[2] == 1 else "RGB")
+    image = image.resize((shape[1], shape[0]), Image.Resampling.BILINEAR)
+    return np.array(ImageOps.invert(image) if invert else image).reshape(shape)
+
+
+def open_image(path: PathLike, enough: int | None = None, paper: str = "black") -> Any:
+    """A Pillow image of 8 bits, upright and on `paper`. A large JPEG may shrink to `enough`."""
+    from PIL import Image, ImageOps, UnidentifiedImageError
+
     file = local(path)
     try:
         # Given a name, Pillow maps a plain TIFF's pixels with the sizes that it has once rotated.
         with file.open("rb") as stream, Image.open(stream, formats=_FORMATS) as opened:
             if opened.width * opened.height > MAX_PIXELS:
                 raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
-            opened.draft(None, (4 * max(shape),) * 2)  # a large JPEG decodes at a smaller size
+            opened.draft(None, (enough, enough) if enough else None)
             tags = dict(getattr(opened, "tag_v2", {}))
             image = ImageOps.exif_transpose(opened)
         if image.mode == "F":
@@ -54,10 +64,9 @@ def read_image(
         if image.mode.startswith("I"):  # Pillow would clip such pixels to 8 bits, not scale them
             image = Image.fromarray(_to_bytes(np.asarray(image), tags))
         if image.has_transparency_data:
-            paper = Image.new("RGBA", image.size, "white" if invert else "black")
-            image = Image.alpha_composite(paper, image.convert("RGBA"))
-        image = image.convert("L" if shape[2] == 1 else "RGB")
-        image = image.resize((shape[1], shape[0]), Image.Resampling.BILINEAR)
+            behind = Image.new("RGBA", image.size, paper)
+            image = Image.alpha_composite(behind, image.convert("RGBA"))
+        return image if image.mode in ("L", "RGBA") else image.convert("RGB")
     except UnidentifiedImageError:
         raise FileError(
             f"cannot read the image {path}: it is none of {', '.join(_FORMATS)}"
@@ -65,7 +74,6 @@ def read_image(
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         cause = getattr(error, "strerror", None) or error
         raise FileError(f"cannot read the image {path}: {cause}") from error
-    return np.array(ImageOps.invert(image) if invert else image).reshape(shape)
 
 
 def read_image_folder(path: PathLike, shape: tuple[int, int, int]) -> Dataset:

@@ -1,6 +1,7 @@
-"""GPT-2, and generation from it."""
+"""GPT-2."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,15 +9,15 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from fnn import nn
-from fnn.checks.arguments import check_int, check_real
-from fnn.checks.values import in_range
-from fnn.core.context import Context, Params
+from fnn.checks.arguments import check_int
 from fnn.core.dtypes import to_array
-from fnn.core.errors import ArgumentError, ShapeError
-from fnn.core.module import Module, as_layer, call
+from fnn.core.errors import ShapeError
+from fnn.core.module import Module, as_layer
 from fnn.core.paths import Tree
 from fnn.init import Normal
 from fnn.interop.conventions import TorchConvention
+from fnn.models import stacks
+from fnn.models.source import Source
 from fnn.nn.attention import warn_unless_decoded_alike
 from fnn.ops.products import add_shared
 
@@ -26,6 +27,7 @@ class GPT2(Module):
 
     The defaults are those of the smallest GPT-2, but without dropout. The output layer is tied to
     the embedding. With `repeat`, `blocks` is one `fnn.nn.Repeat`, and depth costs no compile time.
+    `attention_dropout` and `embedding_dropout` replace `dropout` in those places.
 
     >>> model = fnn.models.GPT2(100, context=32, width=16, depth=2, heads=2)
     >>> model.apply(model.init(jax.random.key(0)), jnp.array([[1, 2, 3]])).shape
@@ -57,126 +59,70 @@ class GPT2(Module):
         heads: int = 12,
         dropout: float = 0.0,
         repeat: bool = False,
+        hidden: int | None = None,
+        eps: float = 1e-5,
+        activation: Callable[[jax.Array], jax.Array] = nn.GELU(approximate=True),
+        attention_dropout: float | None = None,
+        embedding_dropout: float | None = None,
     ) -> None:
-        init, gelu = Normal(0.0, 0.02), nn.GELU(approximate=True)
+        init = Normal(0.0, 0.02)
         block = functools.partial(
             nn.TransformerBlock,
             width,
             heads,
+            hidden=hidden,
             causal=True,
             dropout=dropout,
-            activation=gelu,
+            attention_dropout=attention_dropout,
+            activation=activation,
+            eps=eps,
             weight_init=init,
         )
         self.tokens = nn.Embedding(vocabulary, width, weight_init=init)
         self.positions = nn.Embedding(context, width, weight_init=init)
-        self.drop = nn.Dropout(dropout)
+        self.drop = nn.Dropout(dropout if embedding_dropout is None else embedding_dropout)
         self.depth = check_int("depth", depth)
         self.blocks: Any = nn.Repeat(block(), depth) if repeat else [block() for _ in range(depth)]
-        self.norm = nn.LayerNorm(width)
+        self.norm = nn.LayerNorm(width, eps=eps)
+        self._source = Source()
 
-    def __call__(self, tokens: ArrayLike) -> jax.Array:
-        x = self._embed(tokens, 0)
-        for block in self.blocks if isinstance(self.blocks, tuple) else [self.blocks]:
-            x = block(x)
+    def __call__(self, tokens: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
+        """`mask` is True or 1 on real tokens. Padding takes up no position."""
+        x = self._embed(tokens, mask, 0)
+        x = stacks.through(self.blocks, x, **_masking(mask))
         return self.tokens.attend(self.norm(x))
 
     def init_cache(self, batch: int, capacity: int) -> Tree:
         """An empty cache for `decode`, with room for `capacity` tokens."""
-        if isinstance(self.blocks, tuple):
-            return [block.init_cache(batch, capacity) for block in self.blocks]
-        one = self.blocks.layer.init_cache(batch, capacity)
-        return jax.tree.map(lambda x: jnp.broadcast_to(x, (self.depth, *x.shape)), one)
+        return stacks.empty_caches(self.blocks, batch, capacity)
 
     @as_layer
-    def decode(self, tokens: ArrayLike, cache: Tree) -> tuple[jax.Array, Tree]:
-        """The logits after `tokens`, `(batch, vocabulary)`, and the cache that has them in it."""
+    def decode(
+        self, tokens: ArrayLike, cache: Tree, *, mask: ArrayLike | None = None
+    ) -> tuple[jax.Array, Tree]:
+        """The logits after `tokens`, `(batch, vocabulary)`, and the cache that has them in it.
+
+        `mask` covers the whole cache.
+        """
         warn_unless_decoded_alike(self)
-        if isinstance(self.blocks, tuple):
-            x, cache = self._embed(tokens, cache[0].length), list(cache)
-            for i, block in enumerate(self.blocks):
-                x, cache[i] = block.decode(x, cache[i])
-        else:
-            x = self._embed(tokens, cache.length[0])
-            x, cache = self.blocks.scan(lambda block, x, own: block.decode(x, own), x, cache)
+        cache = [*cache] if isinstance(cache, tuple) else cache
+        x = self._embed(tokens, mask, stacks.extent(cache)[0])
+        x, cache = stacks.scan(
+            self.blocks, lambda block, x, own: block.decode(x, own, **_masking(mask)), x, cache
+        )
         return self.tokens.attend(self.norm(x[:, -1])), cache
 
-    def _embed(self, tokens: ArrayLike, start: ArrayLike) -> jax.Array:
-        tokens = to_array(tokens, "tokens")
-        if tokens.ndim < 1 or not 0 < tokens.shape[-1] <= self.positions.count:
+    def _embed(self, tokens: ArrayLike, mask: ArrayLike | None, start: ArrayLike) -> jax.Array:
+        count = jnp.shape(tokens := to_array(tokens, "tokens"))[-1:]
+        if not count or count == (0,) or (mask is None and count[0] > self.positions.count):
             raise ShapeError(
                 f"expected ids of shape (batch, 1 to {self.positions.count}); got {tokens.shape}"
             )
-        places = self.positions(start + jnp.arange(tokens.shape[-1]))
+        tokens = stacks.read_tokens(tokens, stacks.new_part(mask, start, *count), self.tokens.count)
+        places = self.positions(stacks.positions_of(mask, start, *count))
         return self.drop(add_shared(self.tokens(tokens), places))
 
 
-def generate(
-    model: GPT2,
-    params: Params,
-    prompt: ArrayLike,
-    steps: int,
-    *,
-    key: jax.Array | None = None,
-    temperature: float | None = None,
-    top_k: int | None = None,
-) -> jax.Array:
-    """The next `steps` tokens, `(batch, steps)`, after prompts of one length, `(batch, length)`.
-
-    Without a `key` it is greedy. With one it samples, at `temperature` (1 by default; 0 is greedy)
-    and from the `top_k` likeliest tokens. It is compiled once for each shape, and caches keys and
-    values. Where the model's logits are NaN, the token is -1.
-
-    >>> model = fnn.models.GPT2(100, context=32, width=16, depth=2, heads=2)
-    >>> params, key = model.init(jax.random.key(0)), jax.random.key(1)
-    >>> fnn.models.generate(model, params, jnp.array([[1, 2]]), 5, key=key, top_k=10).shape
-    (1, 5)
-    """
-    prompt = to_array(prompt, "the prompt")
-    if prompt.ndim != 2 or prompt.shape[1] + check_int("steps", steps) - 1 > model.positions.count:
-        raise ShapeError(
-            f"expected a prompt (batch, length) that fits, with {steps} more tokens, in the "
-            f"context of {model.positions.count}; got {prompt.shape}"
-        )
-    in_range(prompt, model.tokens.count, "token id")
-    if temperature is not None and check_real("temperature", temperature, 0) == 0:
-        key = None
-    elif key is None and (temperature, top_k) != (None, None):
-        raise ArgumentError("sampling needs a key, such as key=jax.random.key(0)")
-    top_k = None if top_k is None else min(check_int("top_k", top_k), model.tokens.count)
-    tokens: jax.Array = _generate(model, params, prompt, steps, key, temperature or 1.0, top_k)
-    return tokens
-
-
-@functools.partial(jax.jit, static_argnames=("model", "steps", "top_k"))
-def _generate(
-    model: GPT2,
-    params: Params,
-    prompt: jax.Array,
-    steps: int,
-    key: jax.Array | None,
-    temperature: float,
-    top_k: int | None,
-) -> jax.Array:
-    def advance(tokens: jax.Array, cache: Tree, step: ArrayLike) -> tuple[jax.Array, Tree]:
-        (logits, cache), _ = call(
-            lambda m: m.decode(tokens, cache), model, params, Context(train=False)
-        )
-        scores = logits.astype(jnp.float32)
-        if key is not None:
-            if top_k is not None:
-                best, which = jax.lax.top_k(scores, top_k)
-                scores = jnp.put_along_axis(scores - jnp.inf, which, best, -1, inplace=False)
-            noise = jax.random.gumbel(jax.random.fold_in(key, step), scores.shape)
-            scores = scores / temperature + noise
-        return jnp.where(jnp.isnan(logits).any(-1), -1, scores.argmax(-1)), cache
-
-    def body(carry: tuple[jax.Array, Tree], step: jax.Array) -> tuple[Tree, jax.Array]:
-        token, cache = advance(carry[0][:, None], carry[1], step)
-        return (token, cache), token
-
-    first, cache = advance(
-        prompt, model.init_cache(prompt.shape[0], prompt.shape[1] + steps - 1), 0
-    )
-    _, rest = jax.lax.scan(body, (first, cache), jnp.arange(1, steps))
-    return jnp.concatenate([first[None], rest]).T
+def _masking(mask: ArrayLike | None) -> dict[str, Any]:
+    """A block of the user's own need take no mask until there is one."""
+    return {} if mask is None else {"key_mask": mask}

@@ -7,9 +7,11 @@ from fnn import nn
 from fnn.core.errors import ArgumentError
 from fnn.core.module import Module
 from fnn.init import Kaiming
+from fnn.models.source import Source
 
 # The number of blocks in each stage. The networks with three stages are for small images.
 _STAGES = {18: (2, 2, 2, 2), 20: (3, 3, 3), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3)}
+_STAGES |= {101: (3, 4, 23, 3), 152: (3, 8, 36, 3)}
 
 
 def _conv(inputs: int, outputs: int, window: int, stride: int = 1) -> nn.Conv2d:
@@ -52,7 +54,8 @@ class Bottleneck(Module):
 class ResNet(Module):
     """From images, `(batch, height, width, in_channels)`, to logits, `(batch, classes)`.
 
-    `depth` is 18, 34 or 50, or 20 for 32x32 images. Shortcuts that change shape are projections.
+    `depth` is 18, 34, 50, 101 or 152, or 20 for 32x32 images. Shortcuts that change shape are
+    projections. With no `classes`, it gives the pooled features.
 
     >>> fnn.summary(fnn.models.ResNet(50)).parameters
     25557032
@@ -75,7 +78,8 @@ class ResNet(Module):
                 channels = expansion * base << i
             setattr(self, name, nn.Sequential(*blocks))
         self.pool = nn.GlobalAvgPool()
-        self.fc = nn.Linear(channels, classes)
+        self.fc = nn.Linear(channels, classes) if classes else nn.Identity()
+        self._source = Source()
 
     def __call__(self, images: ArrayLike) -> jax.Array:
         x = self.maxpool(jax.nn.relu(self.bn1(self.conv1(images))))
