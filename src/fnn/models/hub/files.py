@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import shutil
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,14 @@ class Repository:
             return Path(hub.hf_hub_download(self.name, file, revision=self.revision))
         except Exception as error:  # its errors share no base class
             if isinstance(error, hub.errors.EntryNotFoundError) and file != "config.json":
+                response = getattr(error, "response", getattr(error.__cause__, "response", None))
+                answered = response is not None and response.status_code < 429
+                known = hub.try_to_load_from_cache(self.name, file, revision=self.revision)
+                if not answered and known is None:
+                    warnings.warn(
+                        f"the Hub cannot be reached, so {self.name} is taken to have no {file}",
+                        stacklevel=1,
+                    )
                 return None
             raise FileError(
                 f"{self.name} is no folder, and its {file} could not be fetched: {error}"
