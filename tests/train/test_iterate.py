@@ -83,7 +83,7 @@ def test_a_nan_stops_any_step_with_the_last_good_state(step, message):
         (add, np.array([2**40]), {}, "beyond int32"),
         (add, 0.0, {"validate": [ONES]}, "must be functions"),
         (add, 0.0, {"validate": float}, "validate returns a dict"),
-        (add, 0.0, {"validate": lambda s: {"x": ONES}}, "one number for 'x'"),
+        (add, 0.0, {"validate": lambda s: {"x": jnp.ones(2)}}, "one number for 'x'"),
     ],
 )
 def test_mistakes_are_named(step, state, options, message):
