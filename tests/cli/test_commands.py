@@ -23,6 +23,7 @@ def lines(text):
     return [json.loads(line) for line in text.splitlines()]
 
 
+@pytest.mark.thorough
 def test_mnist_trains_evaluates_predicts_and_exports(cli):
     assert python("-m", "fnn", "train", "mnist").stdout.startswith("runs/mnist: epoch 5")
     history = lines(Path("runs/mnist/metrics.jsonl").read_text())

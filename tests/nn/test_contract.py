@@ -107,6 +107,7 @@ def test_every_public_layer_is_listed():
 
 
 @EACH
+@pytest.mark.thorough
 def test_transforms_agree_with_eager_calls_and_finite_differences(layer, shape, wrong):
     (params, x), ctx = setup(layer, shape), training(layer)
     inputs = (params, x) if x.dtype == np.float32 else (params,)
