@@ -36,7 +36,7 @@ LLAMA3 |= {
     "high_freq_factor": 3.0,
     "original_max_position_embeddings": 16,
 }
-SLIDING = {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1}
+WINDOW = {"use_sliding_window": True, "sliding_window": 3}
 CASES = [
     ("BertModel", TEXT | {"type_vocab_size": 3, "layer_norm_eps": 0.1}),
     ("BertForMaskedLM", TEXT | {"hidden_act": "gelu_new"}),
@@ -57,7 +57,7 @@ CASES = [
     ),
     ("LlamaForSequenceClassification", LLAMA | {"attention_bias": True, "mlp_bias": True}),
     ("MistralForCausalLM", LLAMA | {"sliding_window": 4}),
-    ("Qwen2ForCausalLM", LLAMA | SLIDING),
+    ("Qwen2ForCausalLM", LLAMA | WINDOW | {"max_window_layers": 1}),
     (
         "Qwen3Model",
         LLAMA
@@ -66,7 +66,7 @@ CASES = [
             "rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 99.0},
         },
     ),
-    ("SmolLM3ForCausalLM", LLAMA | {"no_rope_layer_interval": 2}),
+    ("SmolLM3ForCausalLM", LLAMA | WINDOW | {"no_rope_layer_interval": 2}),
     (
         "GPT2LMHeadModel",
         {
@@ -164,7 +164,11 @@ def test_outputs_and_gradients_match_and_the_model_loads_back(name, config, tmp_
         error = (back.get_parameter(path) - grad).abs().max()
         assert error <= 1e-4 * max(grad.abs().max(), floor), path
     save_pretrained(tmp_path / "ours", model, params)
-    assert torch.equal(run(type(twin).from_pretrained(tmp_path / "ours"), theirs), expected)
+    back = type(twin).from_pretrained(tmp_path / "ours")
+    # PyTorch's last bit depends on a weight's alignment, and these lie where the file has them.
+    for weight in back.parameters():
+        weight.data = weight.data.clone()
+    assert torch.equal(run(back, theirs), expected)
 
 
 @pytest.mark.parametrize(("name", "config"), DECODERS, ids=[name for name, _ in DECODERS])
@@ -217,6 +221,29 @@ def test_a_fresh_head_keeps_the_body_and_loads_into_transformers(case, head, res
     output = jax.jit(lambda: model.apply(params, **ours))()
     assert output.shape[-1] == 6
     assert_close(output, run(twin, theirs).detach().numpy(), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "dropped", "added"),
+    [
+        ("GPT2LMHeadModel", [], {"num_attention_heads": 4}),
+        ("DistilBertForMaskedLM", ["n_heads"], {"num_attention_heads": 4}),
+        ("T5EncoderModel", ["num_heads", "d_kv"], {"num_attention_heads": 2, "head_dim": 6}),
+        ("SmolLM3ForCausalLM", ["layer_types", "no_rope_layers"], {}),
+        ("Qwen2ForCausalLM", ["layer_types"], {}),
+    ],
+)
+def test_a_config_with_other_keys_means_the_same_to_both(name, dropped, added, tmp_path):
+    config = dict(CASES)[name]
+    kind = type(saved(name, config, tmp_path))
+    values = json.loads((tmp_path / "config.json").read_text())
+    for key in dropped:
+        del values[key]
+    (tmp_path / "config.json").write_text(json.dumps(values | added))
+    model, params, _ = pretrained(tmp_path)
+    ours, theirs, real = inputs(name, config)
+    expected = run(kind.from_pretrained(tmp_path), theirs).detach().numpy()
+    assert_close(jax.jit(model.apply)(params, **ours)[real], expected[real], 1e-4)
 
 
 def test_a_bfloat16_file_loads_in_either_type_and_onto_devices(tmp_path):

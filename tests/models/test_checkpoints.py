@@ -1,5 +1,6 @@
 """Real checkpoints, from raw input on, beside transformers. `make hub` adds the large ones."""
 
+import json
 import os
 
 import jax
@@ -128,3 +129,12 @@ def test_the_tokenizers_config_and_added_tokens_count(tmp_path):
     options = '{"do_lower_case": false, "truncation_side": "left"}'
     (tmp_path / "tokenizer_config.json").write_text(options)
     assert preprocessor(tmp_path).encode("co co A a", length=4) == [[2, 1, 7, 3]]
+
+
+def test_the_tokenizers_config_can_put_a_space_before_a_text(tmp_path):
+    preprocessor("distilbert/distilgpt2").save(tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    vocabulary = json.loads((tmp_path / "tokenizer.json").read_bytes())["model"]["vocab"]
+    assert preprocessor(tmp_path).encode("Hello") == [[vocabulary["Hello"]]]
+    (tmp_path / "tokenizer_config.json").write_text('{"add_prefix_space": true}')
+    assert preprocessor(tmp_path).encode("Hello") == [[vocabulary["ĠHello"]]]

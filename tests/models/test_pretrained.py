@@ -86,6 +86,13 @@ def test_what_is_not_implemented_is_refused_by_name(config, tmp_path):
         pretrained(tmp_path)
 
 
+def test_t5_is_refused_in_float16(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "t5"}')
+    fnn.save(tmp_path / "model.safetensors", {})
+    with pytest.raises(fnn.ArgumentError, match="overflow in float16; use bfloat16"):
+        pretrained(tmp_path, dtype="float16")
+
+
 def test_an_index_names_only_files_beside_it(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
     (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../b"}}')
