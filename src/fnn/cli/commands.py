@@ -10,13 +10,11 @@ from typing import Annotated, TextIO
 import jax
 import typer
 
-from fnn import export, nn
-from fnn.cli import config, inspection, predicting, process, recipes, sources, training
+from fnn.cli import config, exporting, inspection, predicting, process, recipes, training
 from fnn.cli.folder import RunFolder, to_json
 from fnn.core.errors import ArgumentError, Error
 from fnn.core.module import predict
 from fnn.data.batches import Batches
-from fnn.data.rows import fingerprint
 from fnn.files import write_text
 from fnn.train.loop import evaluate
 from fnn.train.loop.failures import Interrupted
@@ -101,15 +99,9 @@ def eval_command(
     """Measure a trained model on its held-out data."""
     folder = RunFolder(run)
     model, params, buffers = folder.trained(averaged=averaged, best=best)
-    settings = folder.config()
-    preprocessing, (examples, held_out) = folder.preprocessing(), sources.load(settings.data)
+    settings, preprocessing, (_, held_out) = folder.config(), folder.preprocessing(), folder.data()
     if held_out is None:
         raise ArgumentError(f"{run} has no held-out data, since data.validation is 0")
-    if (examples.columns, examples.classes) != (preprocessing.columns, preprocessing.classes):
-        raise ArgumentError(f"{settings.data.path} has other columns or classes than it had")
-    if preprocessing.fingerprint not in (None, fingerprint(examples.arrays)):
-        message = "the data has changed, so the examples now held out may have been trained on"
-        warnings.warn(message, stacklevel=1)
     data = Batches(held_out, settings.train.batch_size)
     metrics = evaluate(model, recipes.objective(settings, preprocessing), (params, buffers), data)
     say(to_json(metrics) if json else format_row(metrics))
@@ -141,40 +133,39 @@ def predict_command(
 @app.command("export")
 def export_command(
     run: Run,
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="Where to write the program.")],
+    file: Annotated[
+        Path,
+        typer.Argument(metavar="FILE", help="Ending in .onnx for ONNX, and otherwise a program."),
+    ],
     *,
     training: Annotated[bool, typer.Option("--training", help="A training program.")] = False,
     text: Annotated[bool, typer.Option("--text", help="Write readable StableHLO.")] = False,
     averaged: Averaged = False,
     best: Best = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file.")] = False,
+    int8: Annotated[bool, typer.Option("--int8", help="Quantize ONNX, and score it.")] = False,
 ) -> None:
-    """Write a program that takes raw input and runs without the model's code."""
+    """Write a model that takes raw input and runs without its code."""
     if file.exists() and not overwrite:
         raise ArgumentError(f"{file} exists; pass --overwrite to replace it")
     if training and (averaged or best):
         raise ArgumentError(
             "a training program has no weights, so it takes no --averaged or --best"
         )
-    folder = RunFolder(run)
-    settings, preprocessing = folder.config(), folder.preprocessing()
-    x, y = preprocessing.example()
-    program: export.FrozenProgram | export.TrainingProgram
-    if training:
-        model = recipes.model(settings, preprocessing)
-        objective = recipes.objective(settings, preprocessing)
-        optimizer = recipes.optimizer(settings.optimizer)
-        program = export.training(model, objective, optimizer, (x, y))
+    is_onnx, folder = file.suffix.lower() == ".onnx", RunFolder(run)
+    if is_onnx and (training or text):
+        raise ArgumentError(f"--training and --text are for programs, and {file} would be ONNX")
+    if int8 and not is_onnx:
+        raise ArgumentError("--int8 is for ONNX; give a FILE that ends in .onnx")
+    if is_onnx:
+        model = exporting.onnx(folder, averaged=averaged, best=best)
+        (exporting.quantized(model, folder, say) if int8 else model).save(file)
     else:
-        model, params, buffers = folder.trained(averaged=averaged, best=best)
-        whole = nn.Sequential(preprocess=preprocessing, model=model, restore=preprocessing.restore)
-        program = export.inference(whole, {"model": params}, x, buffers={"model": buffers})
-    names = {"columns", "classes"}
-    program.metadata = preprocessing.model_dump(mode="json", include=names, exclude_none=True)
-    if text:
-        write_text(file, program.text())
-    else:
-        program.save(file)
+        program = exporting.program(folder, training=training, averaged=averaged, best=best)
+        if text:
+            write_text(file, program.text())
+        else:
+            program.save(file)
     say(str(file))
 
 
@@ -182,7 +173,7 @@ def export_command(
 def inspect_command(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A file or folder that fnn wrote.")],
 ) -> None:
-    """Describe weights, a checkpoint, a program or a run, and verify a file's checksum."""
+    """Describe weights, a checkpoint, an export or a run, and verify the file."""
     for line in inspection.report(file):
         say(line)
 

@@ -12,12 +12,14 @@ import pydantic
 import tomli_w
 
 from fnn.cli import config as configs
-from fnn.cli import recipes, schema
+from fnn.cli import recipes, schema, sources
 from fnn.cli.preprocessing import Preprocessing
 from fnn.core.context import Buffers, Params
 from fnn.core.errors import ArgumentError, FileError
 from fnn.core.module import Module
 from fnn.core.paths import Tree
+from fnn.data.dataset import Dataset, Split
+from fnn.data.rows import fingerprint
 from fnn.files import local, replacing, sweep, write_text
 from fnn.optim import averaging
 from fnn.optim.search import find
@@ -123,6 +125,17 @@ class RunFolder:
         except pydantic.ValidationError as error:
             problem = error.errors()[0]["msg"]
             raise FileError(f"{self.preprocessing_file} is damaged: {problem}") from None
+
+    def data(self) -> tuple[Dataset, Split | None]:
+        """The run's training examples and those held out, read anew."""
+        settings, preprocessing = self.config().data, self.preprocessing()
+        examples, held_out = sources.load(settings)
+        if (examples.columns, examples.classes) != (preprocessing.columns, preprocessing.classes):
+            raise ArgumentError(f"{settings.path} has other columns or classes than it had")
+        if held_out and preprocessing.fingerprint not in (None, fingerprint(examples.arrays)):
+            message = "the data has changed, so the examples now held out may have been trained on"
+            warnings.warn(message, stacklevel=1)
+        return examples, held_out
 
     def save(self, state: TrainState) -> None:
         weights = _weights(state.params, state.buffers, state.opt_state)

@@ -1,5 +1,6 @@
 """What `fnn inspect` says about each thing that fnn writes."""
 
+import collections
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,7 +9,7 @@ from fnn.cli import config
 from fnn.cli.folder import RunFolder
 from fnn.core.errors import FileError
 from fnn.core.paths import Tree, describe, flatten
-from fnn.export import loading
+from fnn.export import loading, onnx_model
 from fnn.files import local
 from fnn.store import container
 from fnn.store.checkpoints import Checkpoints
@@ -26,6 +27,8 @@ def report(path: Path) -> Iterator[str]:
             yield from path.read_text(encoding="utf-8").splitlines()
         except UnicodeError:
             raise FileError(f"{path} is not UTF-8 text") from None
+    elif loading.is_onnx(path):
+        yield from _onnx(path)
     else:
         yield from _file(path)
 
@@ -65,6 +68,19 @@ def _file(path: Path) -> Iterator[str]:
     if contents.kind == "checkpoint":
         yield format_row({"step": contents.info["step"], **contents.info["metrics"]})
     yield from _tensors(contents.tree)
+
+
+def _onnx(path: Path) -> Iterator[str]:
+    model = onnx_model.read(path)
+    yield f"{path}: ONNX model of opset {model.opset_imports.get('')}, passed ONNX's checker"
+    yield from (f"{key}: {value}" for key, value in model.metadata_props.items())
+    for side, types in onnx_model.signature_of(model.graph).items():
+        yield f"{side}:"
+        yield from (f"  {name}  {kind}" for name, kind in types.items())
+    counts: collections.Counter[str] = collections.Counter()
+    for weight in model.graph.initializers.values():
+        counts[weight.dtype.numpy().name] += weight.const_value.size
+    yield "values: " + ", ".join(f"{count:,} in {name}" for name, count in counts.most_common())
 
 
 def _tensors(tree: Tree) -> Iterator[str]:

@@ -1,12 +1,13 @@
-"""Running a fresh program beside the function that it was made from.
+"""Running a fresh export beside the function that it was made from.
 
-With a free batch size, a comparison such as `x.shape[0] == 1` is simply false, so a program can
-take another branch than its model.
+With a free size, a comparison such as `x.shape[0] == 1` is simply false, so an export can take
+another branch than its model.
 """
 
+import dataclasses
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,80 +15,122 @@ import numpy as np
 
 from fnn.core.errors import ArgumentError, Error, ShapeError
 from fnn.core.keys import is_key, unwrap_key
-from fnn.core.paths import Tree, describe, flatten
-from fnn.export.function import PLATFORMS, Function
+from fnn.core.paths import Tree, describe, flatten, refill
+from fnn.export.axes import BATCH, Axes, shape_at
 
-_ADVICE = "Does the model branch on the batch size? In a program, that size equals no number."
+_ADVICE = "Does the model branch on the batch size, or another free one? Those equal no number."
 
 
-def check(
-    function: Function,
-    original: Callable[[Tree], Tree],
-    arguments: Tree,
-    batched: str,
-    compared: Callable[[str], bool] = lambda path: True,
-) -> None:
-    """Raise if they differ on `arguments`, and warn if they do on its first example alone.
+class Difference(NamedTuple):
+    """It is not `certain` where rounding could be the cause, as when that tips an `argmax`."""
 
-    `batched` is the key of the arguments that have a batch axis. `compared` picks outputs by path.
+    text: str
+    certain: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Twins:
+    """Two functions of one tree. `compared` picks their outputs by path.
+
+    A `strict` check raises for every size. Otherwise only the example and other lengths do.
     """
-    if jax.export.default_export_platform() not in PLATFORMS or not _is_at_hand(arguments):
-        return
-    whole = jax.tree.map(_filled, arguments[batched])
-    first = jax.tree.map(lambda x: x[:1] if np.ndim(x) else x, whole)
-    size = max(len(x) for x in jax.tree.leaves(whole) if np.ndim(x))
 
-    def difference(batch: Tree) -> tuple[str, bool] | None:
-        given = {**arguments, batched: batch}
-        want, got = flatten(jax.jit(original)(given)), flatten(function(given))
-        tolerance = 1e-3 if _is_precise(function) else 5e-2
-        if want.keys() != got.keys():
-            return f"it gives {[*got]}, and the model {[*want]}", True
-        found = (_compare(p, got[p], want[p], tolerance) for p in want if compared(p))
-        return next(filter(None, found), None)
+    subject: str
+    exported: Callable[[Tree], Tree]
+    original: Callable[[Tree], Tree]
+    half_precision: bool
+    strict: bool = False
+    compared: Callable[[str], bool] = lambda path: True
 
-    try:
-        jax.eval_shape(original, {**arguments, batched: whole})
-    except ArgumentError:  # it asks for a kernel that this machine lacks, and the program does not
-        return
-    if size and (found := difference(whole)):
-        message = f"the program differs from the model on the example: {found[0]}. {_ADVICE}"
-        if found[1]:
+    def check(self, arguments: Tree, axes: Axes) -> None:
+        if not _is_at_hand(arguments) or 0 in axes.sizes.values():
+            return
+        arguments = jax.tree.map(_filled, arguments)
+        try:
+            jax.eval_shape(self.original, arguments)
+        except (
+            ArgumentError
+        ):  # it asks for a kernel that this machine lacks, and the export does not
+            return
+        self._report("the example", self._difference(arguments), True)
+        for sizes in _other_sizes(axes, self.strict):
+            resized = _resized(arguments, axes, sizes)
+            try:
+                jax.eval_shape(self.original, resized)
+            except (Error, TypeError, ValueError, AssertionError):  # the model takes no such size
+                continue
+            place = ", ".join(f"{name} {size}" for name, size in sizes.items())
+            batch_alone = sizes == {BATCH: 1}
+            place = "a batch of one" if batch_alone else place
+            self._report(place, self._difference(resized), self.strict or not batch_alone)
+
+    def _report(self, place: str, found: Difference | None, raises: bool) -> None:
+        if found is None:
+            return
+        message = f"{self.subject} differs from the model on {place}: {found.text}. {_ADVICE}"
+        if raises and found.certain:
             raise ShapeError(message)
-        warnings.warn(message, stacklevel=3)
-    try:
-        found = difference(first) if size > 1 else None
-    except (Error, TypeError, ValueError, AssertionError):  # the model takes no batch of one
-        return
-    if found:
-        message = f"the program differs from the model on a batch of one: {found[0]}. {_ADVICE}"
-        warnings.warn(message, stacklevel=3)
+        warnings.warn(message, stacklevel=4)
+
+    def _difference(self, arguments: Tree) -> Difference | None:
+        want, got = flatten(jax.jit(self.original)(arguments)), flatten(self.exported(arguments))
+        if want.keys() != got.keys():
+            return Difference(f"it gives {[*got]}, and the model {[*want]}", True)
+        found = (self._compare(p, got[p], want[p]) for p in want if self.compared(p))
+        return max(filter(None, found), key=lambda difference: difference.certain, default=None)
+
+    def _compare(self, path: str, got: Any, want: Any) -> Difference | None:
+        name = repr(path) if path else "the output"
+        got, want = (np.asarray(unwrap_key(x)) for x in (got, want))
+        if got.shape != want.shape:
+            return Difference(
+                f"{name} is {describe(got)}, and the model's is {describe(want)}", True
+            )
+        # Accelerators multiply float32 with fewer bits.
+        precise = jax.default_backend() == "cpu" and not self.half_precision
+        if not jnp.issubdtype(want.dtype, jnp.inexact):
+            wrong = int((got != want).sum())
+            certain = self.strict and precise and wrong > want.size // 100
+            text = f"{name} differs in {wrong} of {want.size} places"
+            return Difference(text, certain) if wrong else None
+        got, want = (x.astype(complex if np.iscomplexobj(x) else float) for x in (got, want))
+        both = np.isfinite(got) & np.isfinite(want)
+        gap, scale = (np.abs(x).max(initial=0) for x in (got[both] - want[both], want[both]))
+        if gap > (1e-3 if precise else 5e-2) * scale + 1e-5:
+            return Difference(f"{name} is off by {gap:.3g}, in values of up to {scale:.3g}", True)
+        if (np.isfinite(got) != np.isfinite(want)).any():
+            return Difference(f"{name} is finite in other places", self.strict and precise)
+        return None
 
 
-def _compare(path: str, got: Any, want: Any, tolerance: float) -> tuple[str, bool] | None:
-    """What differs, and whether that is beyond doubt. Rounding can tip an `argmax`."""
-    name = repr(path) if path else "the output"
-    got, want = (np.asarray(unwrap_key(x)) for x in (got, want))
-    if got.shape != want.shape:
-        return f"{name} is {describe(got)}, and the model's is {describe(want)}", True
-    if not jnp.issubdtype(want.dtype, jnp.inexact):
-        wrong = (got != want).sum()
-        return (f"{name} differs in {wrong} of {want.size} places", False) if wrong else None
-    got, want = (
-        x.astype(np.result_type(float, 1j if np.iscomplexobj(x) else 0)) for x in (got, want)
-    )
-    both = np.isfinite(got) & np.isfinite(want)
-    gap, scale = (np.abs(x).max(initial=0) for x in (got[both] - want[both], want[both]))
-    if gap > tolerance * scale + 1e-5:
-        return f"{name} is off by {gap:.3g}, in values of up to {scale:.3g}", True
-    if (np.isfinite(got) != np.isfinite(want)).any():
-        return f"{name} is finite in other places", False
-    return None
+def _other_sizes(axes: Axes, strict: bool) -> Iterator[dict[str, int]]:
+    """The least sizes, and then sizes that differ from the example's and from each other."""
+    least = {name: axes.range(name)[0] for name in axes.sizes}
+    if least != axes.sizes:
+        yield least
+    other = {}
+    for step, (name, size) in enumerate(axes.sizes.items(), 1):
+        low, high = axes.range(name)
+        other[name] = size + step if size + step <= high else max(size - step, low)
+    if BATCH in other:
+        other[BATCH] = 2 if axes.sizes[BATCH] == 3 else 3
+    if other.keys() - {BATCH} or (strict and least == axes.sizes != other):
+        yield other
 
 
-def _is_precise(function: Function) -> bool:
-    """Accelerators multiply float32 with fewer bits."""
-    return jax.default_backend() == "cpu" and not any(t in function.text for t in ("f16>", "f8E"))
+def _resized(arguments: Tree, axes: Axes, sizes: Mapping[str, int]) -> Tree:
+    """The example, cut or repeated. Repeated floats shrink a little, so that rows differ."""
+    leaves, resized = flatten(arguments), {}
+    for path, shape in axes.shapes.items():
+        x = np.asarray(unwrap_key(leaves[path]))
+        for axis, size in enumerate(shape_at(shape, sizes)):
+            rounds, places = np.divmod(np.arange(size), max(x.shape[axis], 1))
+            x = x.take(places, axis)
+            if jnp.issubdtype(x.dtype, jnp.floating):
+                shrinking = 0.9 ** rounds.reshape(-1, *[1] * (x.ndim - axis - 1))
+                x = x * shrinking.astype(x.dtype)
+        resized[path] = jax.random.wrap_key_data(x) if is_key(leaves[path]) else x
+    return refill(arguments, resized)
 
 
 def _is_at_hand(arguments: Tree) -> bool:

@@ -14,10 +14,11 @@ from fnn.core.dtypes import check_integers, narrowed
 from fnn.core.errors import ArgumentError, FileError, ShapeError
 from fnn.core.keys import is_key, unwrap_key
 from fnn.core.paths import Tree, check_leaves, flatten, refill
+from fnn.export.axes import BATCH, Axes, shape_at, sizes_of, spec_of
+from fnn.export.checking import Twins
 from fnn.store import structure
 
 PLATFORMS = ("cpu", "cuda", "tpu")
-BATCH = "batch"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,13 +30,11 @@ class Function:
     text: str
 
     @classmethod
-    def lower(
-        cls, fn: Callable[[Tree], Tree], arguments: Tree, name: str, prunable: str | None = None
-    ) -> "Function":
-        """Lower `fn(arguments)`. Arguments under the path `prunable` are dropped if unused."""
+    def lower(cls, fn: Callable[[Tree], Tree], arguments: Tree, name: str) -> "Function":
+        """Lower `fn(arguments)`. Those of its `weights` that it does not use are dropped."""
         for path, leaf in flatten(arguments).items():
             _check_key_type(path, leaf)
-        specs = {path: _spec(leaf) for path, leaf in flatten(arguments).items()}
+        specs = {path: spec_of(leaf) for path, leaf in flatten(arguments).items()}
         results = []
 
         def on_leaves(*leaves: jax.Array) -> list[jax.Array]:
@@ -45,20 +44,8 @@ class Function:
             return list(map(unwrap_key, jax.tree.leaves(result)))
 
         with _without_source_paths():
-            try:
-                traced = jax.make_jaxpr(on_leaves)(*specs.values())
-            except jax.errors.InconclusiveDimensionOperation as error:
-                raise ShapeError(
-                    f"the model does not work for every batch size: {error}"
-                ) from error
-            except TypeError as error:
-                if "_DimExpr" not in str(error):
-                    raise
-                raise ShapeError(
-                    "a program's batch size is free, so it is no Python integer. Write x.shape[0] "
-                    f"in place of len(x), and do not loop over the batch in Python ({error})."
-                ) from error
-            needed = [not (prunable and path.startswith(f"{prunable}/")) for path in specs]
+            traced = jax.make_jaxpr(on_leaves)(*specs.values())
+            needed = [not path.startswith("weights/") for path in specs]
             jaxpr, used = partial_eval.dce_jaxpr(
                 traced.jaxpr, [True] * len(traced.out_avals), needed
             )
@@ -79,6 +66,26 @@ class Function:
             module = ir.Module.parse(exported.mlir_module())
             text = module.operation.get_asm(large_elements_limit=64, enable_debug_info=False)
         return cls(info, bytes(exported.serialize()), str(text))
+
+    @classmethod
+    def lower_freely(
+        cls, fn: Callable[[Tree], Tree], arguments: Tree, axes: Axes, name: str
+    ) -> tuple["Function", Axes]:
+        """Lower `fn` for all sizes that it takes of the free `axes`."""
+        function, axes = axes.traced(lambda free: cls.lower(fn, free, name), fn, arguments)
+        bounds = {"bounds": axes.bounds} if axes.bounds else {}
+        return dataclasses.replace(function, info=function.info | bounds), axes
+
+    def check(
+        self,
+        original: Callable[[Tree], Tree],
+        arguments: Tree,
+        axes: Axes,
+        compared: Callable[[str], bool] = lambda path: True,
+    ) -> None:
+        if jax.export.default_export_platform() in PLATFORMS:
+            half = any(name in self.text for name in ("f16>", "f8E"))
+            Twins("the program", self, original, half, compared=compared).check(arguments, axes)
 
     def __call__(self, arguments: Tree) -> Tree:
         leaves = self._checked(arguments)
@@ -122,13 +129,10 @@ class Function:
             _check_key_type(path, leaf)
         given = {p: jnp.asarray(check_integers(p, unwrap_key(leaf))) for p, leaf in leaves}
         inputs = {spec["path"]: spec for spec in self.info["inputs"]}
-        batched = (given.get(path) for path, spec in inputs.items() if BATCH in spec["shape"])
-        size = next((len(leaf) for leaf in batched if leaf is not None and leaf.ndim), 1)
-        if size == 0:
-            raise ShapeError("a program needs a batch of at least one example")
-        expected = {}
+        shapes = {path: spec["shape"] for path, spec in inputs.items()}
+        sizes, expected = sizes_of(shapes, self.info.get("bounds", {}), given), {}
         for path, spec in inputs.items():
-            shape = tuple(size if n == BATCH else n for n in spec["shape"])
+            shape = shape_at(spec["shape"], sizes)
             expected[path] = jax.ShapeDtypeStruct(shape, jnp.dtype(spec["dtype"]))
             if path not in given:
                 continue
@@ -147,25 +151,8 @@ class Function:
         return [given[path] for path in inputs]
 
 
-def with_free_batch(example: Tree) -> Tree:
-    """The shapes of `example`, with the first axis of every array left open."""
-    (batch,) = jax.export.symbolic_shape(BATCH)
-    specs = {path: _spec(leaf) for path, leaf in flatten(example).items()}
-    if len({spec.shape[0] for spec in specs.values() if spec.shape}) != 1:
-        shapes = {path: spec.shape for path, spec in specs.items()}
-        raise ArgumentError(f"the example's arrays must share a first, batch axis; got {shapes}")
-    free = {p: s.update(shape=(batch, *s.shape[1:])) for p, s in specs.items() if s.shape}
-    return refill(example, specs | free)
-
-
 def signature(specs: list[Mapping[str, Any]]) -> dict[str, str]:
     return {s["path"]: f"{s['dtype']}[{','.join(map(str, s['shape']))}]" for s in specs}
-
-
-def _spec(leaf: Any) -> jax.ShapeDtypeStruct:
-    """The shape and type of a leaf, without its device. A typed key travels as its words."""
-    shaped = jax.eval_shape(unwrap_key, leaf)
-    return jax.ShapeDtypeStruct(shaped.shape, shaped.dtype)
 
 
 def _check_key_type(path: str, leaf: Any) -> None:

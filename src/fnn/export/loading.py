@@ -1,5 +1,6 @@
 """Opening a program."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,18 @@ from fnn.export.frozen import FrozenProgram
 from fnn.export.function import Function
 from fnn.export.program import metadata_of
 from fnn.export.trainable import TrainingProgram
-from fnn.files import PathLike
+from fnn.files import PathLike, local
 from fnn.store import container
 
 KINDS = {kind._kind: kind for kind in (FrozenProgram, TrainingProgram)}
+
+
+def is_onnx(path: Path) -> bool:
+    """A program may have been saved under such a name. Its JSON begins after 8 bytes."""
+    if path.suffix.lower() != ".onnx":
+        return False
+    with path.open("rb") as file:
+        return file.read(9)[8:] != b"{"
 
 
 def load(path: PathLike) -> Any:
@@ -21,6 +30,8 @@ def load(path: PathLike) -> Any:
     A program is code: run one only if you trust its source. Loading runs nothing, and the weights,
     signature and text open under any version of JAX.
     """
+    if is_onnx(local(path)):
+        raise FileError(f"{path} is an ONNX model; open it with onnxruntime.InferenceSession")
     contents = container.read(path)
     if contents.kind not in KINDS:
         raise FileError(f"{path} is no program (its kind is {contents.kind!r}); use fnn.load")

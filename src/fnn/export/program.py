@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import warnings
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from fnn.core.paths import Tree
 from fnn.export.function import Function, signature
-from fnn.files import PathLike
+from fnn.files import PathLike, local
 from fnn.store import container, values
 
 
@@ -40,6 +41,8 @@ class Program:
         The dict `metadata` goes with it: numbers, text, bytes, arrays and containers of them, which
         come back equal. `fnn export` puts `columns` and `classes` there.
         """
+        if local(path).suffix.lower() == ".onnx":
+            warnings.warn("a program is no ONNX model; for one, use fnn.export.onnx", stacklevel=2)
         functions = self._functions.items()
         tree = {
             "weights": self.weights,

@@ -10,10 +10,10 @@ import optax
 from fnn.checks.arguments import check_int
 from fnn.core.errors import ArgumentError
 from fnn.core.module import Module
-from fnn.core.paths import Selector, Tree, flatten, refill
+from fnn.core.paths import Selector, Tree, flatten, join, refill
 from fnn.core.tally import Tally
-from fnn.export.checking import check
-from fnn.export.function import Function, with_free_batch
+from fnn.export.axes import Axes, FreeAxes
+from fnn.export.function import Function
 from fnn.export.program import Program
 from fnn.train.step import compute_gradients, make_step
 from fnn.train.step.gradients import Reduction
@@ -58,12 +58,13 @@ def training(
     *,
     wrt: Selector | None = None,
     reduction: Reduction = "mean",
+    free_axes: FreeAxes | None = None,
 ) -> TrainingProgram:
     """Export initialization and `make_step` for cpu, cuda and tpu, with a free batch size.
 
     `batch` is an example, in which the first axis of every array is the batch. It raises if the
     program's metrics on it differ from those of `make_step`. A Tally comes as its value for the
-    one batch.
+    one batch. `free_axes` is as in `inference`, where an input's name is its path in the batch.
 
     >>> batch = jnp.ones((4, 13)), jnp.ones(4)
     >>> objective = fnn.supervised(fnn.losses.squared_error)
@@ -86,15 +87,13 @@ def training(
         return _finished(dict(zip(("state", "metrics"), step(state, batch), strict=True)))
 
     seed = {"seed": np.int32(0)}
-    arguments = {"state": jax.eval_shape(startup, seed), "batch": with_free_batch(batch)}
-    functions = {
-        "startup": Function.lower(startup, seed, "startup"),
-        "main": Function.lower(main, arguments, "step"),
-    }
+    arguments = {"state": jax.eval_shape(startup, seed), "batch": batch}
+    axes = Axes.of(arguments, {join("batch", path): path for path in flatten(batch)}, free_axes)
+    step, axes = Function.lower_freely(main, arguments, axes, "step")
     # An update is no measure of a difference: Adam makes a whole step of rounding noise.
     given = {"state": jax.jit(startup)(seed), "batch": batch}
-    check(functions["main"], main, given, "batch", lambda path: path.startswith("metrics/"))
-    return TrainingProgram(functions, {})
+    step.check(main, given, axes, lambda path: path.startswith("metrics/"))
+    return TrainingProgram({"startup": Function.lower(startup, seed, "startup"), "main": step}, {})
 
 
 def _finished(result: dict[str, Any]) -> dict[str, Any]:

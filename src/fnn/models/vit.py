@@ -14,6 +14,7 @@ from fnn.core.declarations import param
 from fnn.core.module import Module, as_layer
 from fnn.init import Constant, Normal
 from fnn.models import stacks
+from fnn.ops.interpolation import resize
 from fnn.ops.products import add_shared
 
 
@@ -99,7 +100,7 @@ class ViT(Module):
         x = self.patches(images)
         places = self.positions[1:].reshape(1, *self._grid, -1)
         if x.shape[1:3] != self._grid:
-            places = nn.Resize(x.shape[1:3], method="cubic")(places)
+            places = resize(places, x.shape[1:3], "cubic", align_corners=False)
         x = jax.lax.collapse(add_shared(x, places), 1, 3)
         first = add_shared(jnp.zeros_like(x[:, :1]), self.class_token + self.positions[0])
         x = self.drop(jnp.concatenate([first, x], 1))

@@ -14,6 +14,22 @@ from fnn.core.dtypes import floating, to_array, widened
 from fnn.core.module import Module
 from fnn.init import Constant
 from fnn.ops.convolution import check_channels
+from fnn.ops.modes import replaceable
+
+
+@replaceable
+def gelu(x: ArrayLike, approximate: bool) -> jax.Array:
+    return jax.nn.gelu(x, approximate)
+
+
+@replaceable
+def softmax(x: jax.Array) -> jax.Array:
+    return jax.nn.softmax(x)
+
+
+@replaceable
+def log_softmax(x: jax.Array) -> jax.Array:
+    return jax.nn.log_softmax(x)
 
 
 class ReLU(Module):
@@ -78,7 +94,7 @@ class GELU(Module):
         self.approximate = approximate
 
     def __call__(self, x: ArrayLike) -> jax.Array:
-        return jax.nn.gelu(x, self.approximate)
+        return gelu(x, self.approximate)
 
 
 class SiLU(Module):
@@ -106,11 +122,11 @@ class Softmax(Module):
     """Probabilities along the last axis, computed in at least float32."""
 
     def __call__(self, x: ArrayLike) -> jax.Array:
-        return jax.nn.softmax(widened(x)).astype(floating(x).dtype)
+        return softmax(widened(x)).astype(floating(x).dtype)
 
 
 class LogSoftmax(Module):
     """Log-probabilities along the last axis, computed in at least float32."""
 
     def __call__(self, x: ArrayLike) -> jax.Array:
-        return jax.nn.log_softmax(widened(x)).astype(floating(x).dtype)
+        return log_softmax(widened(x)).astype(floating(x).dtype)

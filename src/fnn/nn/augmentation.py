@@ -12,6 +12,7 @@ from fnn.core.effects import is_training, next_key
 from fnn.core.errors import ArgumentError, ShapeError
 from fnn.core.module import Module
 from fnn.ops.interpolation import crop_matrix
+from fnn.ops.windows import numpy_for
 
 _ATTEMPTS = 10  # at a box that fits, as in torchvision
 
@@ -34,10 +35,11 @@ class RandomCrop(Module):
         x = jnp.pad(_images(images), [(0, 0), edge, edge, (0, 0)])
         (height, width), channels = self.size, x.shape[3]
         down, across = x.shape[1] - height, x.shape[2] - width
-        if min(down, across) < 0:
+        if down < 0 or across < 0:
             raise ShapeError(f"expected at least {self.size} pixels, with padding; got {x.shape}")
         if not is_training(self):
-            return x[:, down // 2 :, across // 2 :][:, :height, :width]
+            corner = 0, down // 2, across // 2, 0
+            return jax.lax.dynamic_slice(x, corner, (x.shape[0], height, width, channels))
         places = jnp.array([down + 1, across + 1], jnp.int32)
         corners = jax.random.randint(next_key(self), (x.shape[0], 2), 0, places, jnp.int32)
 
@@ -97,8 +99,10 @@ class RandomResizedCrop(Module):
         return jax.vmap(cut)(widened(x), corners, sides).astype(x.dtype)
 
     def _central(self, height: int, width: int) -> jax.Array:
-        sides = min(height, round(width / self.ratio[0])), min(width, round(height * self.ratio[1]))
-        return jnp.array(sides, jnp.int32).clip(1)
+        xp = numpy_for(height, width)
+        whole = xp.array([height, width])
+        most = xp.stack([whole[1] / self.ratio[0], whole[0] * self.ratio[1]]).round()
+        return jnp.array(xp.minimum(whole, most), jnp.int32).clip(1)
 
     def _draw(self, count: int, whole: jax.Array) -> tuple[jax.Array, jax.Array]:
         """For each image, whether a box was found, and its height and width."""

@@ -14,7 +14,15 @@ from fnn.core.errors import ArgumentError, ShapeError
 from fnn.core.module import Module
 from fnn.init import Constant
 from fnn.ops.convolution import check_channels
-from fnn.ops.normalization import batch_norm, layer_norm, standardize, standardize_across
+from fnn.ops.normalization import (
+    affine,
+    batch_norm,
+    group_norm,
+    layer_norm,
+    rms_norm,
+    running_norm,
+    standardize_across,
+)
 from fnn.parallel.replicas import replica_count
 
 
@@ -38,10 +46,6 @@ class Norm(Module, keeps_precision=True):
         x = floating(x)
         check_channels(x.shape, self.features)
         return self._normalize(widened(x)).astype(x.dtype)
-
-    def _affine(self, y: jax.Array) -> jax.Array:
-        y = y if self.weight is None else y * self.weight
-        return y if self.bias is None else y + self.bias
 
     def _weight_and_bias(self, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
         weight, bias = (
@@ -77,8 +81,7 @@ class LayerNorm(Norm):
         super().__init__(features, eps, *inits, dtype)
 
     def _normalize(self, x: jax.Array) -> jax.Array:
-        y: jax.Array = layer_norm(x, *self._weight_and_bias(x.dtype), self.eps)
-        return y
+        return layer_norm(x, *self._weight_and_bias(x.dtype), self.eps)
 
 
 class RMSNorm(Norm):
@@ -103,7 +106,7 @@ class RMSNorm(Norm):
         super().__init__(features, eps, weight_init if affine else None, None, dtype)
 
     def _normalize(self, x: jax.Array) -> jax.Array:
-        return self._affine(x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.eps))
+        return rms_norm(x, self.weight, self.eps)
 
 
 class GroupNorm(Norm):
@@ -134,8 +137,7 @@ class GroupNorm(Norm):
     def _normalize(self, x: jax.Array) -> jax.Array:
         if x.ndim < 2:
             raise ShapeError(f"expected an input of shape (batch, ..., features); got {x.shape}")
-        shape = x.shape[0], math.prod(x.shape[1:-1]), self.groups, self.features // self.groups
-        return self._affine(standardize(x.reshape(shape), (1, 3), self.eps)[0].reshape(x.shape))
+        return affine(group_norm(x, self.groups, self.eps), self.weight, self.bias)
 
 
 class InstanceNorm(GroupNorm):
@@ -214,10 +216,8 @@ class BatchNorm(Norm):
 
     def _normalize(self, x: jax.Array) -> jax.Array:
         if not is_training(self):
-            scale = jax.lax.rsqrt(
-                self.var.value.astype(jnp.result_type(x, self.var.dtype)) + self.eps
-            )
-            return self._affine((x - self.mean.value) * scale)
+            statistics = self.mean.value, self.var.value
+            return running_norm(x, self.weight, self.bias, *statistics, self.eps)
         count = math.prod(x.shape[:-1]) * (replica_count(self.axis_name) if self.axis_name else 1)
         if count in (0, 1):
             raise ShapeError(
@@ -227,7 +227,7 @@ class BatchNorm(Norm):
         y: jax.Array
         if self.axis_name:
             y, mean, var = standardize_across(x, self.axis_name, self.eps)
-            y = self._affine(y)
+            y = affine(y, self.weight, self.bias)
         else:
             y, mean, var = batch_norm(x, *self._weight_and_bias(x.dtype), self.eps)
         unbiased = var * (jnp.asarray(count, x.dtype) / jnp.asarray(count - 1, x.dtype))

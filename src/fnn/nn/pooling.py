@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from fnn.core.dtypes import floating, to_array
 from fnn.core.errors import ShapeError
 from fnn.core.module import Module
+from fnn.ops.modes import replaceable
 from fnn.ops.pooling import avg_pool, check_pool_padding, max_pool
 from fnn.ops.windows import Padding, Sizes, check_padding, per_axis
 
@@ -117,7 +118,7 @@ class GlobalAvgPool(Module):
     """
 
     def __call__(self, x: ArrayLike) -> jax.Array:
-        return _positions(floating(x)).mean(1)
+        return global_mean(_spatial(floating(x)))
 
 
 class GlobalMaxPool(Module):
@@ -128,15 +129,25 @@ class GlobalMaxPool(Module):
     """
 
     def __call__(self, x: ArrayLike) -> jax.Array:
-        return first_max(_positions(to_array(x)), 1)
+        return first_max(_positions(_spatial(to_array(x))), 1)
 
 
+@replaceable
+def global_mean(x: jax.Array) -> jax.Array:
+    return _positions(x).mean(1)
+
+
+@replaceable
 def first_max(x: jax.Array, axis: int) -> jax.Array:
     """The maximum, whose gradient goes to its first occurrence. `jnp.max` would share it out."""
     return jnp.take_along_axis(x, x.argmax(axis, keepdims=True), axis).squeeze(axis)
 
 
-def _positions(x: jax.Array) -> jax.Array:
+def _spatial(x: jax.Array) -> jax.Array:
     if x.ndim < 3 or 0 in x.shape[1:-1]:
         raise ShapeError(f"expected an input of shape (batch, *spatial, channels); got {x.shape}")
+    return x
+
+
+def _positions(x: jax.Array) -> jax.Array:
     return x.reshape(x.shape[0], math.prod(x.shape[1:-1]), x.shape[-1])

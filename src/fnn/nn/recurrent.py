@@ -170,8 +170,8 @@ class RNN(Module):
             lengths = to_array(lengths, "lengths")
             if lengths.shape != x.shape[1:2] or not jnp.issubdtype(lengths.dtype, jnp.integer):
                 raise ShapeError(f"expected {x.shape[1]} integer lengths; got {describe(lengths)}")
-            valid = in_range(lengths, len(x) + 1, "length")[:, None]
-            real = (jnp.arange(len(x))[:, None, None] < lengths[:, None]) | ~valid
+            valid = in_range(lengths, x.shape[0] + 1, "length")[:, None]
+            real = (jnp.arange(x.shape[0])[:, None, None] < lengths[:, None]) | ~valid
             x = nan_unless(valid, jnp.where(real, x, 0))
         if self.backward is None:
             outputs, state = _run(self.forward, x, state, real, False)

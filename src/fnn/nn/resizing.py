@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from numpy.typing import NDArray
 
 from fnn.checks.arguments import check_choice, check_int
 from fnn.core.dtypes import floating, to_array, widened
@@ -16,24 +15,13 @@ from fnn.core.module import Module
 from fnn.nn.pooling import first_max
 from fnn.ops.borders import Mode, check_mode, pad
 from fnn.ops.interpolation import Method, resize
-from fnn.ops.windows import Sizes, check_padding, per_axis
+from fnn.ops.modes import replaceable
+from fnn.ops.windows import Sizes, check_padding, numpy_for, per_axis
 
 
 class AdaptivePool(Module):
     def __init__(self, size: Sizes) -> None:
         self.size = _sizes("size", size)
-
-    def _bins(self, x: jax.Array) -> list[tuple[NDArray[Any], NDArray[Any]]]:
-        """For each axis, the cells of each bin, padded with its last, and which are real."""
-        bins = []
-        for n, m in zip(x.shape[1:-1], _for_axes(self.size, x), strict=True):
-            starts, stops = (
-                np.arange(m)[:, None] * n // m,
-                -(-np.arange(1, m + 1)[:, None] * n // m),
-            )
-            cells = starts + np.arange((stops - starts).max())
-            bins.append((np.minimum(cells, stops - 1), cells < stops))
-        return bins
 
 
 class AdaptiveAvgPool(AdaptivePool):
@@ -44,11 +32,8 @@ class AdaptiveAvgPool(AdaptivePool):
     """
 
     def __call__(self, x: ArrayLike) -> jax.Array:
-        y = widened(x := floating(x))
-        for axis, (cells, real) in enumerate(self._bins(x), 1):
-            real = np.expand_dims(real, tuple(range(2, x.ndim - axis + 1)))
-            y = jnp.take(y, cells, axis).mean(axis + 1, where=real)
-        return y.astype(x.dtype)
+        x = floating(x)
+        return bin_means(widened(x), _for_axes(self.size, x)).astype(x.dtype)
 
 
 class AdaptiveMaxPool(AdaptivePool):
@@ -59,10 +44,34 @@ class AdaptiveMaxPool(AdaptivePool):
     """
 
     def __call__(self, x: ArrayLike) -> jax.Array:
-        y = to_array(x)
-        for axis, (cells, _) in reversed([*enumerate(self._bins(y), 1)]):
-            y = first_max(jnp.take(y, cells, axis), axis + 1)
-        return y
+        x = to_array(x)
+        return bin_maxima(x, _for_axes(self.size, x))
+
+
+@replaceable
+def bin_means(x: jax.Array, size: Sequence[int]) -> jax.Array:
+    for axis, count in enumerate(size, 1):
+        cells, real = _bins(x.shape[axis], count)
+        real = real.reshape(*real.shape, *[1] * (x.ndim - axis - 1))
+        x = jnp.take(x, cells, axis).mean(axis + 1, where=real)
+    return x
+
+
+@replaceable
+def bin_maxima(x: jax.Array, size: Sequence[int]) -> jax.Array:
+    for axis, count in reversed([*enumerate(size, 1)]):
+        x = first_max(jnp.take(x, _bins(x.shape[axis], count)[0], axis), axis + 1)
+    return x
+
+
+def _bins(length: int, count: int) -> tuple[Any, Any]:
+    """The cells of each bin, padded with its last, and which are real."""
+    xp = numpy_for(length)
+    edges = xp.arange(count + 1)[:, None] * xp.asarray(length)
+    starts, stops = edges[:-1] // count, -(-edges[1:] // count)
+    widest = (stops - starts).max() if xp is np else length // count + 2
+    cells = starts + xp.arange(widest)
+    return xp.minimum(cells, stops - 1), cells < stops
 
 
 class Interpolation(Module):

@@ -62,5 +62,5 @@ def _where(real: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
 
 def _reversed(x: jax.Array, real: jax.Array) -> jax.Array:
     """Each sequence turned round within its length."""
-    steps = jnp.arange(len(x))[:, None, None]
+    steps = jnp.arange(x.shape[0])[:, None, None]
     return jnp.take_along_axis(x, jnp.where(real, real.sum(0) - 1 - steps, steps), 0)

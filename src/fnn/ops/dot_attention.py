@@ -17,7 +17,9 @@ from fnn.core.paths import describe
 from fnn.ops.backward import WithBackward
 from fnn.ops.bernoulli import bernoulli
 from fnn.ops.masks import read_mask, set_aside
+from fnn.ops.modes import replaceable
 from fnn.ops.operation import Arrays, Gaps, Kernel, Types
+from fnn.ops.windows import is_free
 
 Algorithm: TypeAlias = Literal["auto", "cudnn"]
 
@@ -66,22 +68,42 @@ def attention(
     if check_real("dropout", dropout, 0, 1) and (dropout_key is None or dropout == 1):
         raise ArgumentError("dropout must be below 1, and needs a dropout_key")
 
-    spoilt = None
-    if causal or allowed is not None:
-        q, k, v, spoilt = set_aside(q, k, v, allowed, causal)
-
     kept = None
     if dropout and dropout_key is not None:
         kept = bernoulli(dropout_key, 1 - dropout, scores)
+    bias = None if bias is None else _checked_bias(bias, scores)
+    scale = None if scale is None else check_real("scale", scale)
+    y = weighted_values(q, k, v, allowed, bias, kept, causal, scale, algorithm)
+    y = y / (1 - dropout) if dropout else y
+    return y if valid is None else nan_unless(valid, y)
+
+
+@replaceable
+def weighted_values(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    allowed: jax.Array | None,
+    bias: jax.Array | None,
+    kept: jax.Array | None,
+    causal: bool,
+    scale: float | None,
+    algorithm: Algorithm,
+) -> jax.Array:
+    """`attention`, once its arguments are checked. Dropout keeps the weights that are `kept`."""
+    spoilt = None
+    if causal or allowed is not None:
+        q, k, v, spoilt = set_aside(q, k, v, allowed, causal)
     if scale is not None and bias is None:
-        q *= check_real("scale", scale) * q.shape[-1] ** 0.5
+        q *= scale * q.shape[-1] ** 0.5
 
     y: jax.Array
-    if algorithm == "cudnn" and not any(map(jax.export.is_symbolic_dim, q.shape)):
-        if dropout or bias is not None or jax.default_backend() != "gpu":
+    if algorithm == "cudnn" and not is_free(*q.shape):
+        if kept is not None or bias is not None or jax.default_backend() != "gpu":
             raise ArgumentError(
                 "algorithm='cudnn' needs an NVIDIA GPU, and takes no dropout and no bias"
             )
+        scores = (*q.shape[:-3], q.shape[-2], q.shape[-3], k.shape[-3])
         y = _fused(q, k, v, None if allowed is None else jnp.broadcast_to(allowed, scores), causal)
     elif bias is not None:
         weights = attention_weights(q, k, allowed, causal, bias, scale)
@@ -90,9 +112,7 @@ def attention(
         y = jnp.einsum("...hqk,...khd->...qhd", weights, v).astype(v.dtype)
     else:
         y = _attend(q, k, v, allowed, kept, causal)
-    y = y / (1 - dropout) if dropout else y
-    y = y if spoilt is None else y + spoilt
-    return y if valid is None else nan_unless(valid, y)
+    return y if spoilt is None else y + spoilt
 
 
 def attention_weights(

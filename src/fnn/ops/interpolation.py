@@ -7,9 +7,9 @@ from typing import Any, Literal, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import NDArray
 
 from fnn.core.dtypes import floating, is_half, widened
+from fnn.ops.windows import numpy_for
 
 Method: TypeAlias = Literal["nearest", "linear", "cubic"]
 
@@ -21,8 +21,9 @@ def resize(x: jax.Array, size: Sequence[int], method: Method, align_corners: boo
     if method == "nearest":
         y = widened(x) if is_half(x.dtype) else x  # in which the gradient is summed
         for axis, (old, new) in enumerate(zip(x.shape[1:-1], size, strict=True), 1):
-            if new % old:
-                y = jnp.take(y, np.arange(new) * old // new, axis)
+            if new % old != 0:
+                xp = numpy_for(old, new)
+                y = jnp.take(y, xp.arange(new) * xp.asarray(old) // xp.asarray(new), axis)
             else:
                 y = jnp.repeat(y, new // old, axis)
         return y.astype(x.dtype)
@@ -36,21 +37,23 @@ def resize(x: jax.Array, size: Sequence[int], method: Method, align_corners: boo
     return y.astype(floating(x).dtype)
 
 
-def _taps(
-    old: int, new: int, method: Method, align_corners: bool
-) -> tuple[NDArray[Any], NDArray[Any]]:
+def _taps(old: int, new: int, method: Method, align_corners: bool) -> tuple[Any, Any]:
     """The cells that make each result, and their shares, `(taps, new)`. A border's cell repeats."""
-    places = (
-        np.linspace(0, old - 1, new) if align_corners else (np.arange(new) + 0.5) * old / new - 0.5
-    )
-    taps = np.floor(places) + np.c_[[0, 1] if method == "linear" else [-1, 0, 1, 2]]
-    distances = abs(places - taps)
+    xp = numpy_for(old, new)
+    # Each result's place in the input, as a fraction of integers, which float32 could not hold.
+    results, old, new = xp.arange(new), xp.asarray(old), xp.asarray(new)
+    if align_corners:
+        above, below = results * (old - 1), xp.maximum(new - 1, 1)
+    else:
+        above, below = (2 * results + 1) * old - new, 2 * new
+    offsets = np.c_[[0, 1] if method == "linear" else [-1, 0, 1, 2]]
+    taps, distances = above // below + offsets, abs(above % below / below - offsets)
     if method == "linear":
         shares = 1 - distances
     else:
         near = ((_SLOPE + 2) * distances - (_SLOPE + 3)) * distances**2 + 1
         far = _SLOPE * (distances - 1) * (distances - 2) ** 2
-        shares = np.where(distances <= 1, near, far)
+        shares = xp.where(distances <= 1, near, far)
     return taps.clip(0, old - 1).astype(np.int32), shares
 
 

@@ -12,7 +12,7 @@ from jax import lax
 
 from fnn.ops.backward import WithBackward
 from fnn.ops.operation import Arrays, Gaps, Kernel, Types, stored
-from fnn.ops.windows import Windows
+from fnn.ops.windows import Windows, is_free
 
 # XLA's form for the CPU is unrolled over the window's cells, so its compile time grows with them.
 _MAX_CELLS = 27
@@ -28,7 +28,7 @@ class Maxima(WithBackward):
         return [self.windows.reduce(inputs[0], _lowest(inputs[0]), lax.max)]
 
     def on_cpu(self, *inputs: jax.Array) -> Arrays:
-        if self.windows.cells > _MAX_CELLS:
+        if self.windows.cells > _MAX_CELLS or is_free(*self.windows.size):
             return self.plain(*inputs)
         return [_shifted(inputs[0], self.windows)]
 

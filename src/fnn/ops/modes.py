@@ -2,15 +2,21 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
-from typing import Any
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ParamSpec, TypeAlias
 
 import jax
 
 from fnn.ops import native
 from fnn.stock import only_stock_primitives
 
+P = ParamSpec("P")
+# Stands in for a formula. It is given that formula, and then its arguments.
+Form: TypeAlias = Callable[..., jax.Array]
+
 _kernels = jax.make_user_context(None)
+_forms = jax.make_user_context(())
 
 
 @contextlib.contextmanager
@@ -29,6 +35,24 @@ def plain() -> Iterator[None]:
     True
     """
     with only_stock_primitives(True):
+        yield
+
+
+def replaceable(formula: Callable[P, jax.Array]) -> Callable[P, jax.Array]:
+    """Mark an operation that an exporter may know as a whole, and give a form of its own."""
+
+    @functools.wraps(formula)
+    def operation(*args: P.args, **kwargs: P.kwargs) -> jax.Array:
+        form: Form | None = dict(_forms.value).get(operation)
+        return form(formula, *args, **kwargs) if form else formula(*args, **kwargs)
+
+    return operation
+
+
+@contextlib.contextmanager
+def replaced(forms: Mapping[Callable[..., Any], Form]) -> Iterator[None]:
+    """Trace these `replaceable` operations in other forms."""
+    with _forms(tuple(forms.items())):
         yield
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from fnn.ops.backward import WithBackward
+from fnn.ops.modes import replaceable
 from fnn.ops.operation import Arrays, Gaps, Kernel, Types
 
 
@@ -35,6 +36,38 @@ def batch_norm(x: jax.Array, weight: jax.Array, bias: jax.Array, eps: float) -> 
     return _BatchNorm(eps).run(x, weight, bias)
 
 
+@replaceable
+def running_norm(
+    x: jax.Array,
+    weight: jax.Array | None,
+    bias: jax.Array | None,
+    mean: jax.Array,
+    var: jax.Array,
+    eps: float,
+) -> jax.Array:
+    """`batch_norm` with a mean and a variance that are given."""
+    scale = lax.rsqrt(var.astype(jnp.result_type(x, var)) + eps)
+    return affine((x - mean) * scale, weight, bias)
+
+
+@replaceable
+def group_norm(x: jax.Array, groups: int, eps: float) -> jax.Array:
+    """Each example of `(batch, ..., channels)` normalized within each group of channels."""
+    shape = x.shape[0], math.prod(x.shape[1:-1]), groups, x.shape[-1] // groups
+    return standardize(x.reshape(shape), (1, 3), eps)[0].reshape(x.shape)
+
+
+@replaceable
+def rms_norm(x: jax.Array, weight: jax.Array | None, eps: float) -> jax.Array:
+    return affine(x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps), weight, None)
+
+
+def affine(x: jax.Array, weight: jax.Array | None, bias: jax.Array | None) -> jax.Array:
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+@replaceable
 def layer_norm(x: jax.Array, weight: jax.Array, bias: jax.Array, eps: float) -> jax.Array:
     """The last axis of `x` normalized, scaled and shifted."""
     return _LayerNorm(eps).run(jnp.atleast_2d(x), weight, bias)[0].reshape(x.shape)

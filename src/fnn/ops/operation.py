@@ -73,7 +73,12 @@ class Operation:
         elif _has_typed_sharding(inputs):
             outputs = _on_cpu(self, *inputs)
         else:
-            outputs = _primitive().bind(*inputs, operation=self, mode=Mode.current())
+            outputs = self.bind(*inputs)
+        return outputs
+
+    def bind(self, *inputs: jax.Array) -> Arrays:
+        """As one equation of the trace."""
+        outputs: Arrays = _primitive().bind(*inputs, operation=self, mode=Mode.current())
         return outputs
 
 

@@ -7,15 +7,14 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
 from fnn.core.dtypes import floating, is_half, to_array, widened
 from fnn.core.errors import ArgumentError
 from fnn.ops.maxima import Maxima
-from fnn.ops.modes import is_tuned
-from fnn.ops.windows import Padding, Sizes, Windows, check_padding, per_axis
+from fnn.ops.modes import is_tuned, replaceable
+from fnn.ops.windows import Padding, Sizes, Windows, check_padding, is_free, numpy_for, per_axis
 
 
 def max_pool(
@@ -61,9 +60,16 @@ def avg_pool(
     """
     x = floating(x)
     windows = _windows(x.shape, window, stride, padding, ceil_mode)
-    sums = windows.batched(lambda x: _sums(x, windows), widened(x))
+    return windows.batched(lambda x: window_means(x, windows, exclusive), widened(x)).astype(
+        x.dtype
+    )
+
+
+@replaceable
+def window_means(x: jax.Array, windows: Windows, exclusive: bool) -> jax.Array:
     counts = _real_cells(windows) if exclusive else windows.cells
-    return (sums / jnp.asarray(counts, sums.dtype)).astype(x.dtype)
+    sums: jax.Array = _sums(x, windows)
+    return sums / jnp.asarray(counts, sums.dtype)
 
 
 def check_pool_padding(padding: Padding, window: tuple[int, ...]) -> None:
@@ -87,9 +93,9 @@ def _windows(
         for n, k, s, (lo, hi) in zip(
             windows.size, window, windows.stride, windows.padding, strict=True
         ):
-            overhang = (k - n - lo - hi) % s
-            last_start = n + hi + overhang - k
-            pairs.append((lo, hi + overhang if -lo <= last_start < n else hi))
+            # The last window is the one that rounding up gives, unless it starts in the padding.
+            last = jax.core.min_dim(-((k - n - lo - hi) // s), (n + lo - 1) // s)
+            pairs.append((lo, jax.core.max_dim(hi, jax.core.max_dim(last, 0) * s + k - n - lo)))
         windows = dataclasses.replace(windows, padding=tuple(pairs))
     windows.check_fit(shape)
     return windows
@@ -99,16 +105,18 @@ def _real_cells(windows: Windows) -> ArrayLike:
     """How many input cells each window holds, shaped to divide the output."""
     if not any(map(any, windows.padding)):
         return windows.cells
-    counts = np.ones(())
+    xp = numpy_for(*windows.size)
+    counts = xp.ones(())
     for axis, (before, _) in enumerate(windows.padding):
-        starts = np.arange(windows.output[axis]) * windows.stride[axis] - before
-        stops = np.minimum(starts + windows.window[axis], windows.size[axis])
-        counts = np.multiply.outer(counts, stops - np.maximum(starts, 0))
-    return counts[..., None]
+        starts = xp.arange(windows.output[axis]) * windows.stride[axis] - before
+        stops = xp.minimum(starts + windows.window[axis], windows.size[axis])
+        counts = counts[..., None] * (stops - xp.maximum(starts, 0))
+    cells: ArrayLike = counts[..., None]
+    return cells
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def _sums(x: jax.Array, windows: Windows) -> jax.Array:
-    if windows.stride == windows.window and is_tuned():
+    if windows.stride == windows.window and is_tuned() and not is_free(*windows.size):
         return windows.tiles(x).sum(windows.cell_axes)
     return windows.reduce(x, x.dtype.type(0), lax.add)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import jax
 
 from fnn.core.dtypes import widened
+from fnn.ops.modes import replaceable
 from fnn.ops.operation import Arrays, Kernel, Operation, Types
 
 _DECODING = contextvars.ContextVar("decoding", default=False)
@@ -26,6 +27,7 @@ def decoding() -> Iterator[None]:
         _DECODING.reset(token)
 
 
+@replaceable
 def dense(x: jax.Array, w: jax.Array, *, transposed: bool = False) -> jax.Array:
     """`x @ w` on two matrices. With more axes, XLA makes transposed copies for `w`'s gradient."""
     rows, product = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), _Thin(transposed)

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from fnn.checks.arguments import check_choice, check_int
@@ -27,6 +29,16 @@ def per_axis(name: str, value: Sizes, rank: int, minimum: int = 1) -> tuple[int,
 def nominal(batch: Any) -> int:
     """A batch size to plan with. An exported program's is symbolic, and cannot be compared."""
     return batch if isinstance(batch, int) else 32
+
+
+def is_free(*sizes: Any) -> bool:
+    """Whether any of these is an export's free size, which is no number."""
+    return any(map(jax.export.is_symbolic_dim, sizes))
+
+
+def numpy_for(*sizes: Any) -> Any:
+    """NumPy, to work out places ahead of time, or `jax.numpy` if a size is free."""
+    return jnp if is_free(*sizes) else np
 
 
 def interleave(first: Iterable[int], second: Iterable[int]) -> list[int]:
@@ -120,7 +132,7 @@ class Windows:
         return [n for k, s, d, (before, _) in axes for n in (k, s, d, before)]
 
     def check_fit(self, shape: tuple[int, ...]) -> None:
-        if min(self.output) < 1 or min(self.size) < 1:
+        if any(n < 1 for n in (*self.output, *self.size)):
             raise ShapeError(
                 f"the window spans {self.span}, but an input of shape {shape} is only "
                 f"{self.padded} with its padding. Inputs are (batch, *spatial, channels)."

@@ -77,7 +77,7 @@ def conv_transpose(
         pairs = tuple((max(total, 0) // 2, total - max(total, 0) // 2) for total in totals)
     crop = tuple((lo, hi - more) for (lo, hi), more in zip(pairs, extra, strict=True))
     size = output_size(dataclasses.replace(windows, padding=crop))
-    if min(size) < 1 or min(windows.size) < 1:
+    if any(n < 1 for n in (*size, *windows.size)):
         raise ShapeError(f"padding {padding} leaves no output from an input of shape {x.shape}")
     # It is the gradient of the convolution that goes the other way.
     windows = dataclasses.replace(windows, size=size, padding=crop)

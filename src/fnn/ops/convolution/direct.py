@@ -19,7 +19,7 @@ from jax import lax
 from fnn.ops.convolution.subpixel import subpixel
 from fnn.ops.operation import stored
 from fnn.ops.products import dense
-from fnn.ops.windows import Pairs, Windows, nominal
+from fnn.ops.windows import Pairs, Windows, is_free, nominal
 
 # `FNN_KERNELS=off python -m benchmarks.convolution` is the sweep behind these thresholds.
 # XLA sums a weight's gradient in longer runs the more outputs there are. Beyond so many positions
@@ -142,6 +142,8 @@ class Depthwise(Form):
 
 def choose(windows: Windows, groups: int, batch: Any, inputs: int, outputs: int) -> Form:
     """The form for the CPU. `inputs` and `outputs` are those of one group."""
+    if is_free(*windows.size, *windows.output):
+        return Stock(windows, groups)
     row = windows.cells * inputs * groups
     size = nominal(batch) * math.prod(windows.output) * row
     can_unfold = windows.cells <= 64 and size <= _MAX_UNFOLDED
@@ -237,4 +239,9 @@ def _convolve(
 ) -> jax.Array:
     axes = "0123456789"[: w.ndim - 2]
     layouts, groups = (f"N{axes}C", f"{axes}IO", f"N{axes}C"), x.shape[-1] // w.shape[-2]
+    if is_free(*itertools.chain(*padding)):  # JAX's convolution takes only numbers
+        gaps = x_dilation or [1] * len(padding)
+        edges = [(*pair, d - 1) for pair, d in zip(padding, gaps, strict=True)]
+        x = lax.pad(x, x.dtype.type(0), [(0, 0, 0), *edges, (0, 0, 0)])
+        padding, x_dilation = ((0, 0),) * len(padding), None
     return lax.conv_general_dilated(x, w, stride, padding, x_dilation, w_dilation, layouts, groups)

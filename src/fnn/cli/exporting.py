@@ -1,0 +1,101 @@
+"""What `fnn export` does."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fnn import export, nn
+from fnn.cli import recipes
+from fnn.cli.folder import RunFolder
+from fnn.cli.preprocessing import Preprocessing
+from fnn.core.errors import ArgumentError
+from fnn.data.batches import Batches
+from fnn.data.dataset import Split
+
+_CALIBRATION_ROWS = 512
+
+
+def program(
+    folder: RunFolder, *, training: bool, averaged: bool, best: bool
+) -> export.FrozenProgram | export.TrainingProgram:
+    settings, preprocessing = folder.config(), folder.preprocessing()
+    result: export.FrozenProgram | export.TrainingProgram
+    if training:
+        model = recipes.model(settings, preprocessing)
+        objective = recipes.objective(settings, preprocessing)
+        optimizer = recipes.optimizer(settings.optimizer)
+        result = export.training(model, objective, optimizer, preprocessing.example())
+    else:
+        result = export.inference(**_on_raw_input(folder, averaged, best))
+    result.metadata = _metadata(preprocessing)
+    return result
+
+
+def onnx(folder: RunFolder, *, averaged: bool, best: bool) -> export.OnnxModel:
+    preprocessing = folder.preprocessing()
+    output = "logits" if preprocessing.classes else "prediction"
+    model = export.onnx(
+        **_on_raw_input(folder, averaged, best),
+        input_names=["input"],
+        # A model with an objective of its own may return anything.
+        output_names=None if folder.config().train.objective else [output],
+    )
+    model.metadata = _metadata(preprocessing)
+    return model
+
+
+def quantized(
+    model: export.OnnxModel, folder: RunFolder, report: Callable[[str], None]
+) -> export.OnnxModel:
+    """`model` in int8, calibrated on rows from all over the training data."""
+    (examples, held_out), preprocessing = folder.data(), folder.preprocessing()
+    rows = np.random.default_rng(0).permutation(len(examples.inputs))[:_CALIBRATION_ROWS]
+    small = model.quantized(Batches(np.asarray(examples.inputs[np.sort(rows)]), 32))
+    split = held_out or examples.arrays
+    (name, before), (_, after) = (_score(m, split, preprocessing) for m in (model, small))
+    data = "held-out" if held_out else "training"
+    report(f"{name} on {len(split[0]):,} {data} examples: {before:.4f}, and {after:.4f} in int8")
+    return small
+
+
+def _score(
+    model: export.OnnxModel, split: Split, preprocessing: Preprocessing
+) -> tuple[str, float]:
+    x, y = split
+    outputs = [model(batch) for batch in Batches(x, 256)]
+    if getattr(outputs[0], "shape", ())[1:] != (preprocessing.outputs,):
+        raise ArgumentError(
+            f"--int8 can score only outputs of shape (batch, {preprocessing.outputs})"
+        )
+    if preprocessing.classes:
+        return "accuracy", float(np.mean(np.concatenate(outputs).argmax(1) == y))
+    return "RMSE", float(np.sqrt(np.mean(np.square(np.concatenate(outputs) - y, dtype=float))))
+
+
+def _on_raw_input(folder: RunFolder, averaged: bool, best: bool) -> dict[str, Any]:
+    """The arguments that both kinds of export take."""
+    model, params, buffers = folder.trained(averaged=averaged, best=best)
+    preprocessing = folder.preprocessing()
+    return {
+        "model": nn.Sequential(
+            preprocess=preprocessing, model=model, restore=preprocessing.restore
+        ),
+        "params": {"model": params},
+        "example": _typical(preprocessing),
+        "buffers": {"model": buffers},
+    }
+
+
+def _typical(preprocessing: Preprocessing) -> NDArray[Any]:
+    """An input within a deviation of the mean, on which the export is checked."""
+    x = preprocessing.example()[0]
+    if preprocessing.dtype == "int32":
+        return x
+    deviations = np.random.default_rng(0).uniform(-1, 1, x.shape)
+    return np.asarray(preprocessing.offset + deviations * preprocessing.scale, x.dtype)
+
+
+def _metadata(preprocessing: Preprocessing) -> dict[str, Any]:
+    return preprocessing.model_dump(mode="json", include={"columns", "classes"}, exclude_none=True)

@@ -1,0 +1,263 @@
+"""Models in ONNX, which run without JAX. The libraries of the `onnx` extra load on first use."""
+
+import dataclasses
+import functools
+import importlib
+import itertools
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from fnn.core.context import Buffers, Params
+from fnn.core.errors import ArgumentError, ExtraError, ShapeError
+from fnn.core.module import Module
+from fnn.core.paths import Tree, check_leaves, describe, flatten
+from fnn.core.rewriting import modules
+from fnn.export.axes import Axes, FreeAxes, shape_at, sizes_of
+from fnn.export.calls import Call, Method, arguments_of
+from fnn.export.checking import Twins
+from fnn.files import PathLike
+from fnn.store.checkpoints import Checkpoints
+
+
+@dataclasses.dataclass(frozen=True)
+class _Interface:
+    """From the call of the model to that of its graph: the name of each input by its path."""
+
+    inputs: dict[str, str]
+    axes: Axes
+    result: Any  # the structure of the outputs
+
+
+class OnnxModel:
+    """A model in evaluation mode, as ONNX. Calling it like the model runs it in ONNX Runtime.
+
+    It comes from `onnx`; the constructor is not public. The dict `metadata` is saved with it: text
+    as it is, and other values as JSON.
+    """
+
+    metadata: dict[str, Any]
+
+    def __init__(self, model: Any, interface: _Interface) -> None:
+        self._model, self._interface = model, interface
+        self.metadata = {}
+
+    def __call__(self, /, *inputs: Any, **keywords: Any) -> Any:
+        results = self._session.run(None, self._feed(inputs, keywords))
+        return jax.tree.unflatten(self._interface.result, results)
+
+    def signature(self) -> dict[str, dict[str, str]]:
+        """The type of each of the `inputs` and `outputs`, by name."""
+        return signature_of(self._model.graph)
+
+    def save(self, path: PathLike) -> None:
+        """Write the model, atomically.
+
+        Beyond 2 GB, its weights go to a second file beside it, whose name begins with the first's
+        and ends in `.data`. Keep the two together.
+        """
+        from fnn.export.to_onnx import files
+
+        self._model.metadata_props.clear()
+        self._model.metadata_props.update(itertools.starmap(_as_text, self.metadata.items()))
+        files.write(self._model, path)
+
+    def quantized(self, batches: Iterable[Tree]) -> "OnnxModel":
+        """A copy whose products and convolutions are in 8-bit integers: a quarter of the size.
+
+        Its results differ from the model's, so measure it on held-out data.
+
+        Args:
+            batches: Typical inputs, from which it learns the range of each layer's values. Each is
+                an input, a tuple of them, or a dict of all of them by name. A few hundred examples
+                in all are enough.
+
+        Raises:
+            fnn.ArgumentError: There is no batch, or one is not finite.
+        """
+        from fnn.export.to_onnx.quantization import quantize
+
+        feeds = [*map(self._calibration_feed, batches)]
+        if not feeds or not all(np.isfinite(x).all() for feed in feeds for x in feed.values()):
+            raise ArgumentError("quantizing needs at least one batch, and finite inputs")
+        copy = OnnxModel(quantize(self._model, feeds), self._interface)
+        copy.metadata = dict(self.metadata)
+        return copy
+
+    @functools.cached_property
+    def _session(self) -> Any:
+        from fnn.export.to_onnx import files
+
+        return files.start_session(self._model)
+
+    def _calibration_feed(self, batch: Tree) -> dict[str, Any]:
+        names = self._interface.inputs
+        if isinstance(batch, Mapping) and batch.keys() == {*names.values()}:
+            return self._checked(batch)
+        return self._feed(batch if isinstance(batch, tuple) else (batch,), {})
+
+    def _feed(self, inputs: Tree, keywords: Tree) -> dict[str, Any]:
+        leaves, names = flatten({"inputs": inputs, "keywords": keywords}), self._interface.inputs
+        return self._checked({names.get(path, path): leaf for path, leaf in leaves.items()})
+
+    def _checked(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        interface, feed = self._interface, {name: np.asarray(x) for name, x in given.items()}
+        shapes = {interface.inputs[path]: shape for path, shape in interface.axes.shapes.items()}
+        sizes, expected = sizes_of(shapes, interface.axes.bounds, feed), {}
+        for value in self._model.graph.inputs:
+            name, dtype = value.name, value.dtype.numpy()
+            expected[name] = np.broadcast_to(dtype.type(0), shape_at(shapes[name], sizes))
+            if name in feed and (
+                dtype.kind == "f" or (feed[name].astype(dtype) == feed[name]).all()
+            ):
+                feed[name] = feed[name].astype(dtype)
+        check_leaves(expected, feed, "the arguments do not fit this model", dtypes=True)
+        return feed
+
+
+def onnx(
+    model: Module,
+    params: Params | Checkpoints | PathLike,
+    example: Tree,
+    *,
+    buffers: Buffers | None = None,
+    outputs: Sequence[str] | None = None,
+    averaged: bool = False,
+    free_axes: FreeAxes | None = None,
+    keywords: Mapping[str, Tree] | None = None,
+    method: Method = "__call__",
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+) -> OnnxModel:
+    """Translate `model` to ONNX, with a free batch size, and check the result in ONNX Runtime.
+
+    It needs the `onnx` extra. Inputs keep their channels last, and half precision becomes float32.
+
+    Args:
+        model: It runs in evaluation mode. Its own `jnp` code is translated too.
+        params: The parameters, or a folder of checkpoints, whose latest also gives the buffers.
+        example: An input, or a tuple of them. The first axis of every array is the batch.
+        buffers: Those of a model that has any, such as BatchNorm's statistics.
+        outputs: Names to return, as a dict: keys of the model's output, or paths of its layers.
+        averaged: Take the moving average from the checkpoint, instead of its parameters.
+        free_axes: Other axes that may vary, such as `{1: "time"}`. See `inference`.
+        keywords: Examples of the inputs that go by keyword, such as `{"mask": mask}`.
+        method: What to call: a method's name, or a function `(model, *inputs, **keywords)`.
+        input_names: One for each positional input. By default, those in the method's signature.
+        output_names: One for each array of the result. By default, "output" for a single array, a
+            dict's keys, or "output_0" and so on.
+
+    Returns:
+        The ONNX model, to save.
+
+    Raises:
+        fnn.ArgumentError: The model uses a primitive that ONNX has no form for.
+        fnn.ShapeError: The result differs from the model, on the example or at another size.
+
+    >>> model = fnn.nn.Linear(13, 1)
+    >>> exported = fnn.export.onnx(model, model.init(jax.random.key(0)), jnp.ones((1, 13)))
+    >>> exported.signature()
+    {'inputs': {'x': 'float32[batch,13]'}, 'outputs': {'output': 'float32[batch,1]'}}
+    >>> exported.save(folder / "linear.onnx")
+    """
+    _require_extra()
+    from fnn.export.to_onnx import building
+
+    call = Call(model, method, outputs)
+    arguments = arguments_of(params, buffers, averaged, example, keywords)
+    names = call.names(arguments, _listed(input_names))
+    axes = Axes.of(arguments, names, free_axes)
+    (jaxpr, result), axes = axes.traced(functools.partial(building.trace, call), call, arguments)
+    inputs = {path: _identifier(name) for path, name in names.items()}
+    results = _output_names(result, _listed(output_names))
+    _check_names([*inputs.values(), *results])
+    layers = {path: type(layer).__name__ for path, layer in reversed([*modules(model)])}
+    graph = building.build(jaxpr, arguments, axes, inputs, results, layers)
+    exported = OnnxModel(graph, _Interface(inputs, axes, jax.tree.structure(result)))
+
+    def run(given: Tree) -> Any:
+        try:
+            return exported(*given["inputs"], **given["keywords"])
+        except Exception as error:  # ONNX Runtime's errors share no class
+            raise ShapeError(f"ONNX Runtime cannot run this model: {error}") from error
+
+    half = bool(re.search(r"\bb?f16\[", str(jaxpr)))
+    Twins("the ONNX model", run, call, half, strict=True).check(arguments, axes)
+    vars(exported).pop("_session", None)  # which holds a copy of the weights
+    return exported
+
+
+def read(path: Path) -> Any:
+    """The model in a file, as `onnx_ir` has it, once it has passed ONNX's checker."""
+    _require_extra()
+    from fnn.export.to_onnx import files
+
+    return files.read(path)
+
+
+def _require_extra() -> None:
+    try:
+        for library in ("onnx", "onnx_ir", "onnxruntime"):
+            importlib.import_module(library)
+    except ModuleNotFoundError as error:
+        raise ExtraError(
+            "ONNX needs fnn's onnx extra: pip install onnx onnx-ir onnxruntime"
+        ) from error
+
+
+def signature_of(graph: Any) -> dict[str, dict[str, str]]:
+    def types(values: Iterable[Any]) -> dict[str, str]:
+        return {x.name: f"{x.dtype.numpy() if x.dtype else ''}{x.shape or ''}" for x in values}
+
+    return {"inputs": types(graph.inputs), "outputs": types(graph.outputs)}
+
+
+def _listed(names: Sequence[str] | None) -> Sequence[str] | None:
+    return [names] if isinstance(names, str) else names
+
+
+def _identifier(path: str) -> str:
+    return path.replace("/", "_")
+
+
+def _output_names(result: Tree, given: Sequence[str] | None) -> Sequence[str]:
+    paths = [*flatten(result)]
+    if not paths:
+        raise ArgumentError("the model returns no array")
+    if given is None:
+        return [_identifier(p if p[:1].isalpha() else f"output/{p}".rstrip("/")) for p in paths]
+    if len(given) != len(paths):
+        types = jax.tree.map(describe, result)
+        raise ArgumentError(f"expected a name for each array of {types}; got {given}")
+    return given
+
+
+def _check_names(names: Sequence[str]) -> None:
+    if len({*names}) < len(names) or not all(isinstance(name, str) and name for name in names):
+        raise ArgumentError(
+            f"the inputs and outputs need names that all differ, and have {names}. Pass "
+            "input_names or output_names."
+        )
+
+
+def _as_text(key: str, value: Any) -> tuple[str, str]:
+    try:
+        text = (
+            value
+            if isinstance(value, str)
+            else json.dumps(value, ensure_ascii=False, default=_plain)
+        )
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(f"the metadata {key!r} is neither text nor JSON: {error}") from None
+    return str(key), text
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic | jax.Array):
+        return value.tolist()
+    raise TypeError(f"it holds a {type(value).__name__}")
