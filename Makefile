@@ -13,7 +13,7 @@ test: $(VENV)/.test
 	$(BIN)/pytest -q -n auto --dist worksteal $(ARGS)
 
 soak: $(VENV)/.test
-	FNN_DRAWS=500 FNN_KILLS=50 $(BIN)/pytest -q -n auto --dist worksteal -m "" -k "plain_loop or killed_at or random_trees"
+	FNN_DRAWS=500 FNN_KILLS=50 $(BIN)/pytest -q -n auto --dist worksteal -m "" -k "plain_loop or killed_at or random_trees or random_composition"
 	$(BIN)/python -m benchmarks.precision
 
 hub: $(VENV)/.test

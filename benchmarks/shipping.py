@@ -78,7 +78,7 @@ def resnet() -> None:
     first = np.ascontiguousarray(np.moveaxis(images, -1, 1))
     contestants = sessions(ours, twin, {"images": first[:2]}, {0: "batch"})
     for batch in (1, 8):
-        feeds = dict.fromkeys(contestants, {"images": first[:batch]})
+        feeds = {name: {"images": first[:batch]} for name in contestants}
         race(f"ResNet-18, batch {batch}", contestants, feeds | {"fnn": {"images": images[:batch]}})
 
 

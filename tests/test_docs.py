@@ -58,3 +58,15 @@ def test_every_config_key_is_documented():
     text, keys = (ROOT / "docs/cli.md").read_text(), schema.keys()
     leaves = [key for key in keys if not any(other.startswith(f"{key}.") for other in keys)]
     assert [key for key in leaves if f"`{key}`" not in text] == []
+
+
+@pytest.mark.slow
+def test_a_run_is_served_by_a_process_without_jax(tmp_path):
+    text = (ROOT / "docs/shipping.md").read_text()
+    for command in re.findall(r"^fnn (?!.*int8).*", text, re.M):
+        python(
+            "-m", *command.split(), *["--set=train.epochs=1"] * ("train" in command), cwd=tmp_path
+        )
+    (code,) = re.findall(r"^```py\n(.*?)^```", text, re.S | re.M)
+    hidden = "import sys; sys.modules.update(jax=None, fnn=None, onnx=None)\n"
+    assert python("-c", hidden + code, cwd=tmp_path).stdout == "1\n"

@@ -1,5 +1,6 @@
 """Every public layer goes through everything that a layer must survive."""
 
+import functools
 import inspect
 import math
 import pickle
@@ -13,6 +14,7 @@ import fnn
 from fnn import nn
 from fnn.core.rewriting import modules
 from tests import outsider
+from tests.export.runtime import Saved, assert_same
 from tests.support import KEY, assert_close, assert_identical, normal, stateful_net, training
 
 ANY = None  # the layer takes every shape
@@ -168,6 +170,24 @@ def test_bfloat16_pickle_files_and_export(layer, shape, wrong, tmp_path):
     assert_close(fnn.export.load(tmp_path / "program")(x), expected)
 
 
+@EACH
+@pytest.mark.thorough
+def test_onnx_and_programs_at_other_batch_sizes_and_lengths(layer, shape, wrong, tmp_path):
+    params, x = setup(layer, shape)
+    buffers = jax.tree.map(lambda leaf: np.float32(leaf + 0.3), layer.init_buffers())
+    between = range(1, len(shape) - (x.dtype == np.float32))
+    options = {"buffers": buffers, "free_axes": {axis: f"size{axis}" for axis in between}}
+    saved = Saved(fnn.export.onnx(layer, params, x, **options), tmp_path)
+    program = fnn.export.inference(layer, params, x, **options) if between else None
+    for batch, longer in (1, 3), (7, 0):
+        other = batch, *(n + longer * (axis in between) for axis, n in enumerate(shape) if axis)
+        x = setup(layer, other)[1]
+        expected = jax.jit(functools.partial(fnn.predict, layer))(params, buffers, x)
+        assert_same(saved(x), expected)
+        if program and longer:
+            assert_close(program(x), expected)
+
+
 @pytest.mark.parametrize(
     ("layer", "shape", "wrong"),
     [row for row in LAYERS if row[2] is not ANY],
@@ -260,3 +280,13 @@ def test_what_a_mask_hides_reaches_no_real_output_and_no_gradient(layer, hiding)
     spoilt = x.copy()
     spoilt[1, 1] = np.nan
     assert np.isnan(loss(params, spoilt)[0])
+
+
+@pytest.mark.parametrize(("layer", "hiding"), MASKED)
+@pytest.mark.thorough
+def test_in_onnx_too_a_mask_hides_nan_and_a_real_one_shows(layer, hiding, tmp_path):
+    params, x = setup(layer, S)
+    saved = Saved(fnn.export.onnx(layer, params, x, keywords=hiding), tmp_path)
+    x = np.where(REAL[..., None], x, np.float32("nan"))
+    x[2, 1, 0] = np.nan
+    assert_same(saved(x, **hiding), jax.jit(layer.apply)(params, x, **hiding))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import optax
+import onnxruntime
 import pytest
 
 import fnn
@@ -64,6 +65,16 @@ def test_version_1_programs_show_their_weights_signature_and_text():
     assert frozen.signature()["main"]["inputs"]["inputs/0"] == "float32[batch,2]"
     assert training.signature()["startup"]["outputs"]["params/weight"] == "float32[2,1]"
     assert all("stablehlo.dot_general" in program.text() for program in (frozen, training))
+
+
+def test_version_1_exports_with_free_axes_open():
+    program = fnn.export.load(V1 / "free.safetensors")
+    assert program.signature()["main"]["inputs"]["inputs/0"] == "float32[batch,time,2]"
+    with pytest.raises(ValueError, match="time of at least 2"):
+        program(np.ones((1, 1, 2)), scale=1.0)
+    session = onnxruntime.InferenceSession(V1 / "free.onnx")
+    (y,) = session.run(None, {"x": np.ones((1, 4, 2), "f4"), "scale": np.array(2, "f4")})
+    assert y.tolist() == [[[12], [12]]]
 
 
 def test_a_version_1_run_folder_evaluates_and_resumes(tmp_path):

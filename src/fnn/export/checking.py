@@ -129,7 +129,7 @@ def _resized(arguments: Tree, axes: Axes, sizes: Mapping[str, int]) -> Tree:
             if jnp.issubdtype(x.dtype, jnp.floating):
                 shrinking = 0.9 ** rounds.reshape(-1, *[1] * (x.ndim - axis - 1))
                 x = x * shrinking.astype(x.dtype)
-        resized[path] = jax.random.wrap_key_data(x) if is_key(leaves[path]) else x
+        resized[path] = jax.random.wrap_key_data(jnp.asarray(x)) if is_key(leaves[path]) else x
     return refill(arguments, resized)
 
 

@@ -212,7 +212,10 @@ def _require_extra() -> None:
 
 def signature_of(graph: Any) -> dict[str, dict[str, str]]:
     def types(values: Iterable[Any]) -> dict[str, str]:
-        return {x.name: f"{x.dtype.numpy() if x.dtype else ''}{x.shape or ''}" for x in values}
+        return {
+            x.name: f"{x.dtype.numpy() if x.dtype else ''}{'' if x.shape is None else x.shape}"
+            for x in values
+        }
 
     return {"inputs": types(graph.inputs), "outputs": types(graph.outputs)}
 

@@ -11,6 +11,7 @@ from fnn.core.effects import binding_of, commit, unbind
 from fnn.core.errors import ShapeError
 from fnn.core.module import Module, bind_and_run
 from fnn.core.paths import Tree, describe
+from fnn.ops.windows import is_free
 
 
 def step_by_step(
@@ -38,9 +39,12 @@ def step_by_step(
     x = jnp.where(real, x, jax.lax.stop_gradient(jnp.take_along_axis(x, last_real, 0)))
     # The cell makes its own first state from None, so the first step is outside the scan.
     carry, first = step((ctx, state), (x[0], real[0]))
-    (ctx, last), rest = jax.lax.scan(step, carry, (x[1:], real[1:]))
+    later = x[1:], real[1:]
+    if spare := is_free(x.shape[0]):  # JAX exports no scan that may be empty
+        later = jnp.concatenate([x[1:], x[-1:]]), jnp.pad(real[1:], [(0, 1), (0, 0), (0, 0)])
+    (ctx, last), rest = jax.lax.scan(step, carry, later)
     commit(cell, ctx)
-    outputs = jnp.concatenate([first[None], rest])
+    outputs = jnp.concatenate([first[None], rest[:-1] if spare else rest])
     return _reversed(outputs, real) if reverse else outputs, last
 
 

@@ -74,7 +74,7 @@ def _sees(keys: jax.Array, allowed: jax.Array | None, causal: bool) -> jax.Array
     visible = keys[..., None, :] if allowed is None else keys[..., None, :] & allowed
     if not causal:
         return visible.any(-1)
-    if visible.shape[-2] > 1:
+    if visible.shape[-2] != 1:
         return jnp.tril(visible).any(-1)
     places = lax.broadcasted_iota(jnp.int32, visible.shape, visible.ndim - 1)
     return places[..., 0, :] >= jnp.where(visible, places, places.shape[-1]).min(-1)

@@ -128,7 +128,7 @@ def _within_bounds(graph: Graph, given: Mapping[str, ir.Value], axes: Axes) -> d
             check.name = f"{given[path].name} must have {', and '.join(needs)}"
             sizes = graph.op("Add", graph.op("Shape", given[path]), check.outputs[0])
             passed = values[path] = graph.op("Reshape", given[path], sizes, allowzero=1)
-            passed.dtype, passed.shape = given[path].dtype, given[path].shape
+            passed.type, passed.shape = given[path].type, given[path].shape
     return values
 
 

@@ -174,26 +174,43 @@ def _attention(
 ) -> jax.Array:
     if kept is not None:
         return formula(q, k, v, allowed, bias, kept, causal, scale, "auto")
+    seen = allowed
     if causal:
         earlier = jnp.tri(q.shape[-3], dtype=bool)
         seen = earlier if allowed is None else allowed & earlier
-    else:
-        seen = allowed
-    if seen is not None:
-        # A value that is not finite spoils its key instead, which the mask can hide.
-        spoilt = v.sum(-1, keepdims=True) * 0
-        k, v = k + spoilt, jnp.where(spoilt == 0, v, 0)
+    k, v, hide = _hiding(k, v, seen)
     k, v = (jnp.repeat(x, q.shape[-2] // x.shape[-2], -2) for x in (k, v))
     scores = jnp.einsum("...qhd,...khd->...hqk", q, k)
     scores *= q.shape[-1] ** -0.5 if scale is None else scale
-    scores = scores if bias is None else scores + bias.astype(scores.dtype)
-    scores = scores if seen is None else jnp.where(seen, scores, -jnp.inf)
-    y = activations.softmax(scores) @ v.swapaxes(-2, -3)
     if bias is not None:
-        seen = bias != -jnp.inf if seen is None else seen & (bias != -jnp.inf)
+        biased = scores + bias.astype(scores.dtype)
+        scores = biased if seen is None else jnp.where(seen, biased, -jnp.inf)
+        seen = (bias != -jnp.inf) & (True if seen is None else seen)
+    else:
+        scores = hide(scores)
+    y = activations.softmax(scores) @ v.swapaxes(-2, -3)
     if seen is not None and (allowed is not None or bias is not None):
         y = jnp.where(seen.any(-1, keepdims=True), y, 0)
     return y.swapaxes(-2, -3)
+
+
+def _hiding(
+    k: jax.Array, v: jax.Array, seen: jax.Array | None
+) -> tuple[jax.Array, jax.Array, Formula]:
+    """Keys and values whose hidden NaNs do no harm, and what hides their scores."""
+    if seen is None:
+        return k, v, lambda scores: scores
+    if seen.shape[-3:-1] == (1, 1):  # a mask of keys; ONNX Runtime adds faster than it selects
+        real = seen[..., 0, 0, :, None, None]
+        penalty = jnp.where(seen, 0, -jnp.inf).astype(k.dtype)
+        return jnp.where(real, k, 0), jnp.where(real, v, 0), lambda scores: scores + penalty
+    # A value that is not finite spoils its key instead, which the mask can hide.
+    spoilt = v.sum(-1, keepdims=True) * 0
+    return (
+        k + spoilt,
+        jnp.where(spoilt == 0, v, 0),
+        lambda scores: jnp.where(seen, scores, -jnp.inf),
+    )
 
 
 FORMS: dict[Callable[..., Any], Form] = {

@@ -116,7 +116,7 @@ class Graph:
     def body(self, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> ir.Graph:
         own = [self.op("Identity", value) for value in outputs]
         for copy, value in zip(own, outputs, strict=True):
-            copy.dtype, copy.shape = value.dtype, value.shape
+            copy.type, copy.shape = value.type, value.shape
         return ir.Graph(inputs, own, nodes=self.nodes, name=self.name("body"))
 
     def _vector(self, size: int | ir.Value) -> ir.Value:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import onnx_ir as ir
-from onnx_ir.passes.common import RemoveUnusedNodesPass
+from onnx_ir.passes.common import RemoveUnusedNodesPass, RemoveUnusedOpsetsPass
 from onnxruntime import quantization
 
 from fnn.export.to_onnx.files import on_disk
@@ -42,4 +42,4 @@ def quantize(model: ir.Model, feeds: Iterable[Mapping[str, Any]]) -> ir.Model:
             reduce_range=True,
             extra_options={"OpTypesToExcludeOutputQuantization": ["MatMul", "Gemm"]},
         )
-        return ir.load(result)
+        return RemoveUnusedOpsetsPass()(ir.load(result)).model

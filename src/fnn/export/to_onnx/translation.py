@@ -67,8 +67,9 @@ class Step:
         arrays = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
 
         def read(atom: Any) -> Any:
+            dtype = atom.aval.dtype
             if isinstance(atom, Literal):
-                return self._constant(np.asarray(atom.val).astype(atom.aval.dtype))
+                return self._constant(np.asarray(atom.val).astype(dtype))
             return arrays[atom]
 
         for equation in jaxpr.eqns:

@@ -114,7 +114,7 @@ def _scatter(
     x: Array,
     indices: Array,
     updates: Array,
-    dimension_numbers: lax.ScatterDimensionNumbers,
+    dimension_numbers: Any,
     mode: Any,
     update_jaxpr: Any,
     **_: Any,

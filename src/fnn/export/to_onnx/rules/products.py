@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -50,7 +50,7 @@ def _convolve(
     batch_group_count: int,
     **_: Any,
 ) -> Array:
-    if batch_group_count > 1 or not jax.dtypes.issubdtype(step.dtype, np.floating):
+    if batch_group_count > 1 or not jnp.issubdtype(step.dtype, jnp.floating):
         raise Unsupported("one of integers, or with groups of examples")
     # From here on, the axes are in ONNX's order: channels come before the spatial axes.
     x = x.astype(step.dtype).transposed(dimension_numbers.lhs_spec)

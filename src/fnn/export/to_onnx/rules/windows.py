@@ -59,7 +59,10 @@ def _pool(
     maxima = x.like(op("MaxPool", value, **options), order, step.shape)
     if is_float:
         means = op("AveragePool", step.graph.cast(value, np.float32), **options)
-        nan = step.graph.cast(op("Clip", means, np.float32(0), np.float32(0)), carrier(x.dtype))
+        zeros = op("Clip", means, np.float32(0), np.float32(0))
+        nan = (
+            Array(step.graph, zeros, order, step.shape, np.dtype(np.float32)).astype(x.dtype).value
+        )
         node = step.graph.node("Add", [maxima.value, nan], {})
         node.doc_string, maxima = KEEPS_NAN, maxima.like(node.outputs[0], order)
     return maxima.astype(step.dtype)
