@@ -4,8 +4,8 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-import optax
 import onnxruntime
+import optax
 import pytest
 
 import fnn
