@@ -6,15 +6,15 @@ import re
 import warnings
 from collections.abc import Iterable
 
-from fnn.core.errors import ArgumentError, nearest
+from fnn.core.errors import ArgumentError, suggestion
 
 
 def check_choice(name: str, value: object, options: Iterable[str]) -> None:
     options = list(options)
     if not isinstance(value, str) or value not in options:
         raise ArgumentError(
-            f"{name} must be one of {', '.join(map(repr, options))}; got {value!r}. "
-            f"Did you mean {nearest(str(value), options)}?"
+            f"{name} must be one of {', '.join(map(repr, options))}; got {value!r}."
+            + suggestion(str(value), options)
         )
 
 

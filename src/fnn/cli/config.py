@@ -1,6 +1,7 @@
 """Reading a config from TOML and the command line."""
 
 import contextlib
+import copy
 import os
 import tomllib
 from collections.abc import Sequence
@@ -9,9 +10,9 @@ from typing import Any
 
 import pydantic
 
-from fnn.cli import schema
+from fnn.cli import bundled, schema
 from fnn.cli.schema import Config
-from fnn.core.errors import ArgumentError, FileError, nearest
+from fnn.core.errors import ArgumentError, FileError, suggestion
 from fnn.files import local
 
 BUNDLED = Path(__file__).with_name("configs")
@@ -19,21 +20,31 @@ MAX_BYTES = 2**16
 MAX_DEPTH = 16
 # The parser's time and memory grow with the square of the parts of a dotted key.
 _MAX_DOTS = 256
-_NOT_DATA = "If it is data, use: fnn train table --set data.path=FILE --set data.target=COLUMN"
+_NOT_DATA = "If it is data, use: fnn train --data FILE --target COLUMN"
 
 
 def locate(name: str) -> Path:
     """The TOML file that `name` stands for: a path, or a bundled config."""
-    bundled = {path.stem: path for path in sorted(BUNDLED.glob("*.toml"))}
+    names = {path.stem: path for path in sorted(BUNDLED.glob("*.toml"))}
     if (path := local(name)).is_file():
         return path
-    if name not in bundled:
-        raise FileError(f"{name} is neither a file nor a bundled config ({', '.join(bundled)})")
-    return bundled[name]
+    if name not in names:
+        raise FileError(
+            f"{name} is neither a file nor a bundled config ({', '.join(names)})."
+            + (
+                " To train on a folder of images, pass --data."
+                if path.is_dir()
+                else suggestion(name, names)
+            )
+        )
+    return names[name]
 
 
-def read(path: Path, settings: Sequence[str] = ()) -> Config:
-    """Read and check a config, after applying `settings` of the form KEY=VALUE."""
+def read(path: Path, settings: Sequence[str] = (), *, first_format: bool = False) -> Config:
+    """Read and check a config, after applying `settings` of the form KEY=VALUE.
+
+    With `first_format`, a bundled config is as it was for run folders of that format.
+    """
     try:
         if path.stat().st_size > MAX_BYTES:
             raise ValueError(f"a config may have at most {MAX_BYTES:,} bytes")
@@ -43,10 +54,12 @@ def read(path: Path, settings: Sequence[str] = ()) -> Config:
     except ValueError as error:
         hint = "" if path.suffix.lower() == ".toml" else f". {_NOT_DATA}"
         raise FileError(f"cannot read {path}: {error}{hint}") from None
-    _anchor_data_path(table, path.parent)
+    _anchor_paths(table, path.parent)
+    if path.parent == BUNDLED:
+        _adjust(table, path.stem, settings, first_format)
     for setting in settings:
         _apply(table, setting)
-    _anchor_data_path(table, Path.cwd())
+    _anchor_paths(table, Path.cwd())
     try:
         return Config.model_validate(table)
     except pydantic.ValidationError as error:
@@ -79,7 +92,7 @@ def _parse(text: str) -> dict[str, Any]:
     return table
 
 
-def _anchor_data_path(table: dict[str, Any], folder: Path) -> None:
+def _anchor_paths(table: dict[str, Any], folder: Path) -> None:
     for key in ("path", "target_path"):
         if isinstance(data := table.get("data"), dict) and isinstance(data.get(key), str):
             if not data[key].isprintable():
@@ -88,6 +101,21 @@ def _anchor_data_path(table: dict[str, Any], folder: Path) -> None:
                     "that has backslashes in single quotes"
                 )
             data[key] = os.path.realpath(folder / local(data[key]))
+    name = model.get("pretrained") if isinstance(model := table.get("model"), dict) else None
+    if isinstance(name, str) and name.isprintable() and os.path.isdir(folder / local(name)):  # noqa: PTH112
+        table["model"]["pretrained"] = os.path.realpath(folder / local(name))
+
+
+def _adjust(table: dict[str, Any], name: str, settings: Sequence[str], first_format: bool) -> None:
+    before, after = flat(table), copy.deepcopy(table)
+    for setting in settings:
+        _apply(after, setting)
+    changed = {key: value for key, value in flat(after).items() if value != before.get(key)}
+    for key, value in bundled.adjustments(name, changed, first_format=first_format).items():
+        section, field = key.split(".")
+        table[section].pop(field, None)
+        if value is not None:
+            table[section][field] = value
 
 
 def _apply(table: dict[str, Any], setting: str) -> None:
@@ -121,9 +149,12 @@ def _apply(table: dict[str, Any], setting: str) -> None:
 def _explain(error: Any) -> str:
     key, keys = ".".join(map(str, error["loc"])), schema.keys()
     if error["type"] == "extra_forbidden":
-        namesakes = [known for known in keys if known.endswith(f".{error['loc'][-1]}")]
-        namesakes = ["optimizer.learning_rate"] if error["loc"][-1] == "lr" else namesakes
-        return f"unknown config key {key!r}. Did you mean {nearest(key, namesakes or keys)}?"
+        name = "learning_rate" if error["loc"][-1] == "lr" else str(error["loc"][-1])
+        namesakes = [known for known in keys if known.endswith(f".{name}")]
+        hint = (
+            suggestion(name, namesakes) or suggestion(key, keys) or " docs/cli.md lists the keys."
+        )
+        return f"unknown config key {key!r}.{hint}"
     if error["type"] == "missing":
         return f"the config needs the key {key!r}"
     if error["type"] == "value_error":
@@ -131,5 +162,5 @@ def _explain(error: Any) -> str:
     message = f"{key} is {error['input']!r:.80}, but {error['msg'].removeprefix('Input ')}"
     if error["type"] == "literal_error":
         options = error["ctx"]["expected"].split("'")[1::2]
-        message += f". Did you mean {nearest(str(error['input']).lower()[:80], options)}?"
+        message += "." + suggestion(str(error["input"]), options)
     return message

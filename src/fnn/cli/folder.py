@@ -2,7 +2,6 @@
 
 import importlib.util
 import json
-import math
 import shlex
 import warnings
 from pathlib import Path
@@ -11,14 +10,14 @@ from typing import Any
 import pydantic
 import tomli_w
 
+from fnn.cli import backbone, recipes, schema, sources
 from fnn.cli import config as configs
-from fnn.cli import recipes, schema, sources
 from fnn.cli.preprocessing import Preprocessing
 from fnn.core.context import Buffers, Params
 from fnn.core.errors import ArgumentError, FileError
 from fnn.core.module import Module
 from fnn.core.paths import Tree
-from fnn.data.dataset import Dataset, Split
+from fnn.data.folders import Reader
 from fnn.data.rows import fingerprint
 from fnn.files import local, replacing, sweep, write_text
 from fnn.optim import averaging
@@ -30,9 +29,9 @@ from fnn.train.step.state import TrainState
 
 # The keys that may change when a run resumes, since they alter no step that it has taken.
 _FREE_KEYS = {
-    *("data.path", "data.target_path", "train.tensorboard"),
+    *("data.path", "data.target_path", "data.stream", "train.tensorboard"),
     *("train.epochs", "train.max_steps", "train.validate_every", "train.patience"),
-    *("train.checkpoint_every", "train.max_to_keep", "train.keep_best"),
+    *("train.checkpoint_every", "train.max_to_keep", "train.keep_best", "train.use_best"),
     *("parallel.placement", "parallel.devices", "parallel.scheduler"),
 }
 
@@ -46,8 +45,10 @@ class RunFolder:
         self.weights_file = path / "weights.safetensors"
         self.checkpoint_folder = path / "checkpoints"
         self.curves_file = path / "curves.png"
+        self.picture_file = path / "evaluation.png"
+        self.pretrained_folder = path / "pretrained"
         self.events_folder = path / "tensorboard"
-        self._finish = f"finish it with: fnn train {shlex.quote(str(self.config_file))} --resume"
+        self._finish = f"finish it with: fnn train {shlex.quote(str(path))} --resume"
         self._logged: int | None = None
 
     def check_free(self) -> None:
@@ -72,16 +73,23 @@ class RunFolder:
             if then.get(key) != now.get(key):
                 raise ArgumentError(
                     f"cannot resume {self.path}: {key} was {then.get(key)!r}, and now is "
-                    f"{now.get(key)!r}. To use the run's own config, pass {self.config_file}."
+                    f"{now.get(key)!r}. To use the run's own config, {self._finish}"
                 )
 
-    def with_own_retention(self, config: schema.Config) -> schema.Config:
-        """Where `config` does not say which checkpoints to keep, the run's own settings hold."""
+    def with_own_settings(self, config: schema.Config) -> schema.Config:
+        """The run's own retention and length of schedule hold where `config` does not say."""
         if not self.config_file.exists():
             return config
-        unsaid = {"max_to_keep", "keep_best"} - config.train.model_fields_set
-        train = config.train.model_copy(update=self.config().train.model_dump(include=unsaid))
-        return config.model_copy(update={"train": train})
+        own, unsaid = self.config(), {"max_to_keep", "keep_best"} - config.train.model_fields_set
+        train = config.train.model_copy(update=own.train.model_dump(include=unsaid))
+        steps = own.optimizer.schedule.decay_steps if own.optimizer.schedule else None
+        return schema.with_decay_steps(config, steps).model_copy(update={"train": train})
+
+    def has_begun(self) -> bool:
+        return self.config_file.exists() and bool(Checkpoints(self.checkpoint_folder).steps())
+
+    def has_first_format(self) -> bool:
+        return self.preprocessing_file.exists() and self.preprocessing().version == 1
 
     def clear(self) -> None:
         """Delete the results that fnn wrote here, and nothing else."""
@@ -89,13 +97,22 @@ class RunFolder:
             path.unlink()
         sweep_parts(self.checkpoint_folder)
         events = self.events_folder.glob("events.out.tfevents.*.fnn")
-        for path in (self.metrics_file, self.weights_file, self.curves_file, *events):
+        for path in (
+            self.metrics_file,
+            self.weights_file,
+            self.curves_file,
+            self.picture_file,
+            *events,
+        ):
             path.unlink(missing_ok=True)
 
     def record(self, config: schema.Config, preprocessing: Preprocessing) -> None:
         sweep(self.path)
         write_text(self.config_file, tomli_w.dumps(config.model_dump(exclude_none=True)))
-        write_text(self.preprocessing_file, preprocessing.model_dump_json(indent=2) + "\n")
+        write_text(
+            self.preprocessing_file,
+            preprocessing.model_dump_json(indent=2, exclude_none=True) + "\n",
+        )
 
     def log(self, history: History, *, rewrite: bool = False) -> None:
         """Bring `metrics.jsonl` up to date. A killed run's file may be ahead, so start it anew."""
@@ -126,25 +143,65 @@ class RunFolder:
             problem = error.errors()[0]["msg"]
             raise FileError(f"{self.preprocessing_file} is damaged: {problem}") from None
 
-    def data(self) -> tuple[Dataset, Split | None]:
-        """The run's training examples and those held out, read anew."""
-        settings, preprocessing = self.config().data, self.preprocessing()
-        examples, held_out = sources.load(settings)
-        if (examples.columns, examples.classes) != (preprocessing.columns, preprocessing.classes):
-            raise ArgumentError(f"{settings.path} has other columns or classes than it had")
-        if held_out and preprocessing.fingerprint not in (None, fingerprint(examples.arrays)):
+    def pretrained(self) -> backbone.Backbone | None:
+        return (
+            backbone.Backbone(self.pretrained_folder, True)
+            if self.config().model.pretrained
+            else None
+        )
+
+    def reader(self, invert: bool = False) -> Reader:
+        """How the run reads an image file."""
+        if not (pretrained := self.pretrained()):
+            known = self.preprocessing()
+            return Reader.stretching(
+                known.shape if known.brightness is not None else (1, 1, 1), invert
+            )
+        if invert:
+            raise ArgumentError("--invert is for ink on paper, and not for a pretrained model")
+        return pretrained.reader()
+
+    def data(self) -> sources.Source:
+        """The run's examples, read anew."""
+        config, preprocessing = self.config(), self.preprocessing()
+        source = sources.load(config, self.reader(), preprocessing)
+        preprocessing.check_fits(source.train)
+        if source.validation and preprocessing.fingerprint not in (
+            None,
+            fingerprint(source.train.arrays),
+        ):
             message = "the data has changed, so the examples now held out may have been trained on"
             warnings.warn(message, stacklevel=1)
-        return examples, held_out
+        return source
 
-    def save(self, state: TrainState) -> None:
-        weights = _weights(state.params, state.buffers, state.opt_state)
+    def history(self) -> list[dict[str, Any]]:
+        try:
+            return [*map(json.loads, self.metrics_file.read_bytes().splitlines())]
+        except ValueError:
+            raise FileError(f"{self.metrics_file} is damaged; {self._finish}") from None
+
+    def best_step(self) -> int | None:
+        """That of the weights that commands use, if those are not the last."""
+        step: int | None = container.read_header(self.weights_file).info.get("best_step")
+        return step
+
+    def save(self, state: TrainState, use_best: bool) -> int:
+        """Write the weights that commands use, and return their step."""
         info = {"step": int(state.step)}
+        if use_best and (best := self._ranked().best()) is not None:
+            state, info["best_step"] = self._ranked().restore(state, step=best), best
+        weights = _weights(state.params, state.buffers, state.opt_state)
         container.write(self.weights_file, container.Contents("weights", info, weights))
+        return int(state.step)
+
+    def model(self) -> Module:
+        config, preprocessing = self.config(), self.preprocessing()
+        if pretrained := self.pretrained():
+            return backbone.held(pretrained.load(config, preprocessing.outputs)[0], config)
+        return recipes.model(config, preprocessing)
 
     def trained(self, *, averaged: bool, best: bool) -> tuple[Module, Params, Buffers]:
-        model = recipes.model(self.config(), self.preprocessing())
-        weights = self._best() if best else self._last()
+        model, weights = self.model(), self._best() if best else self._last()
         if averaged and "averaged" not in weights:
             raise ArgumentError("--averaged needs a run that was trained with optimizer.ema_decay")
         if "params" not in weights:
@@ -164,7 +221,8 @@ class RunFolder:
         return contents.tree
 
     def _best(self) -> Tree:
-        if not self.config().train.keep_best or (step := self._ranked().best()) is None:
+        settings = self.config().train
+        if not (settings.keep_best or settings.use_best) or (step := self._ranked().best()) is None:
             raise ArgumentError("--best needs a run that was validated with train.keep_best")
         state = self._ranked().restore(step=step)
         return _weights(state["params"], state["buffers"], state["opt_state"])
@@ -182,5 +240,4 @@ def _weights(params: Params, buffers: Buffers, opt_state: Tree) -> Tree:
 
 def to_json(row: dict[str, Any]) -> str:
     """One line of standard JSON, which has no NaN or infinity: those become null."""
-    spoilt = [key for key, v in row.items() if isinstance(v, float) and not math.isfinite(v)]
-    return json.dumps(row | dict.fromkeys(spoilt))
+    return json.dumps(json.loads(json.dumps(row), parse_constant=lambda _: None))

@@ -9,9 +9,11 @@ import pydantic
 from numpy.typing import NDArray
 
 from fnn.cli.schema import Config
-from fnn.core.errors import ArgumentError
+from fnn.core.errors import ArgumentError, suggestion
 from fnn.data.dataset import Dataset
 from fnn.data.rows import fingerprint
+from fnn.data.tables import of_numbers
+from fnn.data.tables.encoder import TableEncoder, is_quantity
 
 # Statistics of larger data come from evenly spaced rows, of about so many numbers in all.
 _SAMPLE = 2**22
@@ -20,7 +22,7 @@ _SAMPLE = 2**22
 class Preprocessing(pydantic.BaseModel, frozen=True):
     """Tables have `columns`, images have a `brightness`, and classifiers have `classes`."""
 
-    version: int = pydantic.Field(default=1, le=1)
+    version: int = pydantic.Field(default=2, le=2)
     shape: tuple[int, ...]
     dtype: Literal["float32", "int32"] = "float32"
     offset: tuple[float, ...]
@@ -31,13 +33,34 @@ class Preprocessing(pydantic.BaseModel, frozen=True):
     target_offset: tuple[float, ...] = (0.0,)
     target_scale: tuple[float, ...] = (1.0,)
     fingerprint: str | None = None
+    encoder: TableEncoder | None = None
+    identifier: str | None = None
+    clip: float | None = None
+    class_weights: tuple[float, ...] | None = None
 
     @property
     def outputs(self) -> int:
         return len(self.classes or self.target_scale)
 
+    @property
+    def model_shape(self) -> tuple[int, ...]:
+        return (len(self.encoder.features),) if self.encoder else self.shape
+
+    @property
+    def table_encoder(self) -> TableEncoder:
+        """A table that has no `encoder` has a number in every cell."""
+        return self.encoder or of_numbers(self.columns or ())
+
+    def check_fits(self, train: Dataset) -> None:
+        if (train.columns, train.classes) != (self.columns, self.classes):
+            raise ArgumentError("the run's data has other columns or classes than it had")
+
     def __call__(self, x: jax.Array) -> jax.Array:
-        return x if self.dtype == "int32" else (x - jnp.array(self.offset)) / jnp.array(self.scale)
+        if self.dtype == "int32":
+            return x
+        x = self.encoder(x) if self.encoder else x
+        x = (x - jnp.array(self.offset)) / jnp.array(self.scale)
+        return x if self.clip is None else self.clip * jnp.tanh(x / self.clip)
 
     def restore(self, outputs: Any) -> Any:
         """A regression's outputs in the units of its targets."""
@@ -51,8 +74,11 @@ class Preprocessing(pydantic.BaseModel, frozen=True):
         return np.zeros((1, *self.shape), self.dtype), y
 
 
-def measure(config: Config, train: Dataset) -> Preprocessing:
-    """Pixels go to [-1, 1], and other numbers get the training rows' mean 0 and deviation 1."""
+def measure(config: Config, train: Dataset, **given: Any) -> Preprocessing:
+    """Pixels go to [-1, 1], and other numbers get the training rows' mean 0 and deviation 1.
+
+    Fields that are `given` stay as they are.
+    """
     x, standardize = _sample(train.inputs), config.data.standardize
     fields: dict[str, Any] = {"offset": [0.0], "scale": [1.0]}
     fields["fingerprint"] = fingerprint(train.arrays)
@@ -61,7 +87,11 @@ def measure(config: Config, train: Dataset) -> Preprocessing:
         if standardize:
             fields |= {"offset": [127.5], "scale": [127.5]}
     elif standardize:
-        fields["offset"], fields["scale"] = _moments(x)
+        encoder = given.get("encoder")
+        offset, scale = _moments(_features(train.inputs, encoder) if encoder else x)
+        scaled = is_quantity(encoder) if encoder else True
+        fields["offset"], fields["scale"] = np.where(scaled, offset, 0), np.where(scaled, scale, 1)
+        fields["clip"] = config.data.clip
     elif x.dtype.kind in "iu":
         fields["dtype"] = "int32"
     if not train.classes:
@@ -70,7 +100,28 @@ def measure(config: Config, train: Dataset) -> Preprocessing:
         plain = [0.0] * outputs, [1.0] * outputs
         moments = _moments(_sample(train.targets)) if own and standardize else plain
         fields["target_offset"], fields["target_scale"] = moments
+    fields |= {"class_weights": _class_weights(config, train), **given}
     return Preprocessing(shape=x.shape[1:], columns=train.columns, classes=train.classes, **fields)
+
+
+def _class_weights(config: Config, train: Dataset) -> list[float] | None:
+    if not (weights := config.train.class_weights):
+        return None
+    if not train.classes:
+        raise ArgumentError("train.class_weights is for classes, and this target is a quantity")
+    if isinstance(weights, str):
+        counts = np.bincount(train.targets, minlength=len(train.classes))
+        return [*map(float, counts.mean() / counts.clip(1))]
+    for name in weights.keys() - {*train.classes}:
+        raise ArgumentError(
+            f"train.class_weights names {name!r}, which is none of {[*train.classes[:20]]}."
+            + suggestion(name, train.classes)
+        )
+    return [weights.get(name, 1.0) for name in train.classes]
+
+
+def _features(codes: NDArray[Any], encoder: TableEncoder) -> Any:
+    return encoder(codes[:: -(-len(codes) * len(encoder.features) // _SAMPLE)])
 
 
 def _sample(rows: NDArray[Any]) -> NDArray[Any]:

@@ -1,4 +1,4 @@
-"""The model, the objective, the optimizer and the placement that a config names."""
+"""The model, the optimizer and the placement that a config names."""
 
 import functools
 import importlib
@@ -9,20 +9,18 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import optax
 
-from fnn import losses, metrics, nn, optim, parallel
+from fnn import optim, parallel
 from fnn.cli import architectures, schema
+from fnn.cli.backbone import body_of
+from fnn.cli.ensemble import Ensemble
 from fnn.cli.preprocessing import Preprocessing
-from fnn.core.context import Context
-from fnn.core.effects import is_training, next_key
 from fnn.core.errors import ArgumentError, ShapeError
 from fnn.core.module import Module, predict
 from fnn.parallel import cluster
-from fnn.train.step.objectives import Objective, supervised
-from fnn.train.step.totals import Entries
 
+_BACKBONE_SCALE = 0.02
 _OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
     "sgd": optax.sgd,
     "momentum": lambda rate, momentum=0.9, **more: optax.sgd(rate, momentum, **more),
@@ -35,12 +33,13 @@ _OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
 
 
 def model(config: schema.Config, preprocessing: Preprocessing) -> Module:
-    name, args = config.model.name, config.model.args or {}
+    """Any but a pretrained one."""
+    name, args = str(config.model.name), config.model.args or {}
     if name in architectures.BY_NAME:
         build = functools.partial(
-            architectures.BY_NAME[name], preprocessing.shape, preprocessing.outputs
+            architectures.BY_NAME[name], preprocessing.model_shape, preprocessing.outputs
         )
-    elif isinstance(found := _imported(name), type) and issubclass(found, Module):
+    elif isinstance(found := imported(name), type) and issubclass(found, Module):
         build = functools.partial(found)
     else:
         raise ArgumentError(f"model.name: {name} is not a subclass of fnn.Module")
@@ -50,29 +49,20 @@ def model(config: schema.Config, preprocessing: Preprocessing) -> Module:
         raise ArgumentError(f"cannot build {name} from model.args: {error}") from error
     if name not in architectures.BY_NAME and not config.train.objective:
         _check_outputs(built, preprocessing, name)
+    if (members := config.model.ensemble or 1) > 1:
+        return Ensemble(built, members, logits=bool(preprocessing.classes))
     return built
 
 
-def objective(config: schema.Config, preprocessing: Preprocessing) -> Objective:
-    """The objective on raw batches. Images so stay bytes in memory, a quarter of the size."""
-    measures: Objective = supervised(functools.partial(_squared_error, preprocessing))
-    if config.train.objective:
-        if not callable(measures := _imported(config.train.objective)):
-            raise ArgumentError(f"train.objective: {config.train.objective} is not a function")
-    elif preprocessing.classes:
-        measures = supervised(losses.cross_entropy, accuracy=metrics.accuracy)
-    augment = _augmentation(config.data, preprocessing.shape)
-
-    def on_raw(model: Module, batch: Any) -> Entries:
-        x, y = batch
-        if augment and is_training(model):
-            x, _ = augment.run({}, Context(train=True, key=next_key(model)), x)
-        return measures(model, (preprocessing(x), y))
-
-    return on_raw
+def optimizer_of(config: schema.Config, model: Module) -> optax.GradientTransformation:
+    body = body_of(model) if config.model.pretrained else None
+    return optimizer(config.optimizer, body, bool(config.model.freeze_backbone))
 
 
-def optimizer(config: schema.Optimizer) -> optax.GradientTransformation:
+def optimizer(
+    config: schema.Optimizer, body: str | None = None, frozen: bool = False
+) -> optax.GradientTransformation:
+    """`body` selects pretrained parameters, which take smaller steps, or none if `frozen`."""
     renamed = {
         "initial_accumulator": "initial_accumulator_value",
         "slot_dtype": "mu_dtype" if "adam" in config.name else "accumulator_dtype",
@@ -86,13 +76,15 @@ def optimizer(config: schema.Optimizer) -> optax.GradientTransformation:
     elif config.weight_decay:
         before.append(optax.add_decayed_weights(config.weight_decay, decayed))
 
-    def build(learning_rate: Any) -> optax.GradientTransformation:
-        return optax.chain(*before, _OPTIMIZERS[config.name](learning_rate, **options))
+    scale = config.backbone_scale or _BACKBONE_SCALE
+    after = [optax.masked(optax.scale(scale), optim.mask(body))] if body and not frozen else []
 
-    rate: Any = config.learning_rate
-    if config.schedule:
-        rate = optim.polynomial_decay(rate, **config.schedule.model_dump(exclude={"name"}))
-    result = optax.inject_hyperparams(build)(learning_rate=rate)
+    def build(learning_rate: Any) -> optax.GradientTransformation:
+        return optax.chain(*before, _OPTIMIZERS[config.name](learning_rate, **options), *after)
+
+    result = optax.inject_hyperparams(build)(learning_rate=_rate(config))
+    if body and frozen:
+        result = optim.freeze(result, body)
     if config.freeze is not None:
         result = optim.freeze(result, config.freeze)
     return result if config.ema_decay is None else optim.ema(result, config.ema_decay)
@@ -112,26 +104,24 @@ def placement(config: schema.Parallel) -> parallel.Placement | None:
     return parallel.one_device(config.devices) if config.devices else None
 
 
-def _squared_error(preprocessing: Preprocessing, outputs: jax.Array, y: jax.Array) -> jax.Array:
-    """In the targets' units, with the gradient of standardized ones, which any rate suits."""
-    offset, scale = jnp.array(preprocessing.target_offset), jnp.array(preprocessing.target_scale)
-    errors = losses.squared_error(outputs, (y - offset) / scale)
-    held = jax.lax.stop_gradient(errors)
-    return held * scale**2 + (errors - held)
+def _rate(config: schema.Optimizer) -> Any:
+    peak, schedule = config.learning_rate, config.schedule
+    if schedule is None:
+        return peak
+    steps, warmup = schedule.decay_steps or 1, schedule.warmup_steps or 0
+    if schedule.name == "cosine":
+        if (end := schedule.end or 0) > peak:
+            raise ArgumentError(f"optimizer.schedule.end, {end}, is above the learning rate")
+        decay = optax.cosine_decay_schedule(peak, steps, end / peak)
+    else:
+        options = schedule.model_dump(include={"end", "power", "cycle"})
+        decay = optim.polynomial_decay(peak, decay_steps=steps, **options)
+    if not warmup:
+        return decay
+    return optax.join_schedules([optax.linear_schedule(0, peak, warmup), decay], [warmup])
 
 
-def _augmentation(config: schema.Data, shape: tuple[int, ...]) -> Module | None:
-    if not (config.crop or config.flip):
-        return None
-    if len(shape) != 3:
-        raise ArgumentError(f"data.crop and data.flip are for images; the data has shape {shape}")
-    return nn.Sequential(
-        crop=nn.RandomCrop((shape[0], shape[1]), padding=config.crop),
-        flip=nn.RandomFlip() if config.flip else nn.Identity(),
-    )
-
-
-def _imported(name: str) -> Any:
+def imported(name: str) -> Any:
     """What `package.module:Name` stands for. The working folder is searched too."""
     module, attribute = name.split(":")
     if (here := str(Path.cwd())) not in sys.path:

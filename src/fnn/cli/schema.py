@@ -7,7 +7,7 @@ import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from fnn.cli.architectures import BY_NAME
-from fnn.core.errors import nearest
+from fnn.core.errors import suggestion
 from fnn.data.dataset import Task
 from fnn.parallel.cluster import Scheduler
 
@@ -17,8 +17,11 @@ _CODE = re.compile(r"\w+(\.\w+)*:\w+")
 
 # The keys that only some kinds of data take.
 _DATA_KEYS: dict[str, tuple[str, ...]] = {
-    "table": ("target", "features", "ignore", "task", "validation", "seed"),
-    "images": ("shape", "validation", "seed"),
+    "table": (
+        *("target", "features", "ignore", "task", "validation", "seed"),
+        *("categories", "missing", "encoding", "decimal", "day_first"),
+    ),
+    "images": ("shape", "validation", "seed", "stream"),
     "arrays": ("inputs", "target", "target_path", "task", "validation", "seed"),
     **dict.fromkeys(("mnist-sample", "mnist", "fashion-mnist", "housing", "line"), ()),
 }
@@ -40,10 +43,8 @@ class Section(pydantic.BaseModel):
     @pydantic.field_validator("*", mode="before")
     @classmethod
     def _refuse_booleans_as_numbers(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
-        if (
-            isinstance(value, bool)
-            and cls.model_fields[str(info.field_name)].annotation is not bool
-        ):
+        annotation = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool) and annotation not in (bool, bool | None):
             raise ValueError(f"cannot be {str(value).lower()}")
         return value
 
@@ -73,6 +74,13 @@ class Data(Section):
     crop: Annotated[NonNegativeInt, Field(le=1024)] = 0
     flip: bool = False
     standardize: bool = True
+    categories: str | list[str] | None = None
+    missing: str | list[str] | None = None
+    encoding: str | None = None
+    decimal: Literal[".", ","] | None = None
+    day_first: bool | None = None
+    clip: PositiveFloat | None = None
+    stream: bool | None = None
 
     @pydantic.model_validator(mode="after")
     def _check_keys_apply(self) -> Self:
@@ -80,35 +88,55 @@ class Data(Section):
             raise ValueError(f"{self.name} ships with fnn and takes no path; set data.name too")
         _check_apply(self, _DATA_KEYS)
         if _DATA_KEYS[self.name] and self.path is None:
-            raise ValueError(f"{self.name} needs data.path, as in --set data.path=PATH")
+            raise ValueError(f"{self.name} needs data.path, as in --data PATH")
         if self.name == "table" and self.target is None:
-            raise ValueError("name the column to predict, as in --set data.target=price")
+            raise ValueError("name the column to predict, as in --target price (data.target)")
         if self.name == "arrays" and self.target is None and self.target_path is None:
             raise ValueError("set data.target to an array of the .npz file, or data.target_path")
         return self
 
 
 class Model(Section):
-    name: str
+    name: str | None = None
     args: dict[str, Any] | None = None
+    ensemble: Annotated[PositiveInt, Field(le=64)] | None = None
+    pretrained: str | None = None
+    freeze_backbone: bool | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _check_keys_apply(self) -> Self:
+        if (self.name is None) == (self.pretrained is None):
+            raise ValueError("it needs either model.name or model.pretrained")
+        if self.pretrained and (self.args or (self.ensemble or 1) > 1):
+            raise ValueError("a pretrained model takes no args and no ensemble")
+        if self.freeze_backbone and not self.pretrained:
+            raise ValueError("freeze_backbone needs model.pretrained")
+        return self
 
     @pydantic.field_validator("name")
     @classmethod
-    def _check_name(cls, name: str) -> str:
-        if name not in BY_NAME and not _CODE.fullmatch(name):
+    def _check_name(cls, name: str | None) -> str | None:
+        if name is not None and name not in BY_NAME and not _CODE.fullmatch(name):
             raise ValueError(
-                f"{name!r:.80} is none of {', '.join(BY_NAME)}, nor package.module:Class. "
-                f"Did you mean {nearest(name.lower()[:80], BY_NAME)}?"
+                f"{name!r:.80} is none of {', '.join(BY_NAME)}, nor package.module:Class."
+                + suggestion(name, BY_NAME)
             )
         return name
 
 
 class Schedule(Section):
-    name: Literal["polynomial"] = "polynomial"
-    decay_steps: Annotated[float, Field(ge=1)]
+    name: Literal["polynomial", "cosine"] = "polynomial"
+    decay_steps: Annotated[float, Field(ge=1)] | None = None
     end: NonNegativeFloat | None = None
     power: NonNegativeFloat = 1.0
     cycle: bool = False
+    warmup_steps: NonNegativeInt | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _check_keys_apply(self) -> Self:
+        if self.name == "cosine" and (self.power != 1 or self.cycle):
+            raise ValueError("power and cycle have no effect on cosine; they are for polynomial")
+        return self
 
 
 class Optimizer(Section):
@@ -126,6 +154,7 @@ class Optimizer(Section):
     clip_norm: PositiveFloat | None = None
     freeze: str | list[str] | None = None
     ema_decay: Share | None = None
+    backbone_scale: PositiveFloat | None = None
 
     @pydantic.model_validator(mode="after")
     def _check_keys_apply(self) -> Self:
@@ -149,6 +178,8 @@ class Train(Section):
     keep_best: bool = False
     objective: str | None = None
     tensorboard: bool = False
+    use_best: bool | None = None
+    class_weights: Literal["balanced"] | dict[str, PositiveFloat] | None = None
 
     @pydantic.field_validator("objective")
     @classmethod
@@ -171,11 +202,39 @@ class Config(Section):
     train: Train = Train()
     parallel: Parallel = Parallel()
 
+    @property
+    def is_cross_validated(self) -> bool:
+        """Whether each copy of an ensemble holds out a fold, in place of one share for all."""
+        is_split = bool(_DATA_KEYS[self.data.name])
+        return is_split and (self.model.ensemble or 1) > 1 and self.data.validation is None
+
     @pydantic.model_validator(mode="after")
     def _check_validation(self) -> Self:
-        if self.data.validation == 0 and (self.train.patience or self.train.keep_best):
-            raise ValueError("train.patience and train.keep_best need data.validation above 0")
+        train, model = self.train, self.model
+        if self.data.validation == 0 and (train.patience or train.keep_best or train.use_best):
+            raise ValueError(
+                "train.patience, train.keep_best and train.use_best need data.validation above 0"
+            )
+        if train.objective and (train.class_weights or (model.ensemble or 1) > 1):
+            raise ValueError(
+                "your own objective takes no train.class_weights and no model.ensemble"
+            )
+        if model.pretrained and (self.data.name != "images" or self.data.shape):
+            raise ValueError(
+                "model.pretrained needs data.name 'images', and sets data.shape itself"
+            )
+        if self.optimizer.backbone_scale and (model.freeze_backbone or not model.pretrained):
+            raise ValueError("optimizer.backbone_scale needs a pretrained model that is not frozen")
         return self
+
+
+def with_decay_steps(config: Config, steps: float | None) -> Config:
+    """`config`, whose schedule takes so many steps unless it says otherwise."""
+    if (schedule := config.optimizer.schedule) is None or schedule.decay_steps:
+        return config
+    schedule = schedule.model_copy(update={"decay_steps": steps})
+    optimizer = config.optimizer.model_copy(update={"schedule": schedule})
+    return config.model_copy(update={"optimizer": optimizer})
 
 
 def keys(section: type[Section] = Config, prefix: str = "") -> dict[str, Any]:

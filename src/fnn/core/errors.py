@@ -63,6 +63,14 @@ def import_extra(module: str, extra: str, purpose: str) -> Any:
         ) from error
 
 
-def nearest(word: str, options: Iterable[str], count: int = 1) -> str:
-    """The options that look most like `word`, quoted for a message."""
-    return ", ".join(map(repr, difflib.get_close_matches(word, list(options), count, cutoff=0)))
+def suggestion(word: str, options: Iterable[str], count: int = 1) -> str:
+    """A sentence after a space that asks for any options that are close to `word`, or else nothing.
+
+    A path or a dotted key is also close to one that ends in it.
+    """
+    spelt = {option.lower(): option for option in options}
+    word = word.lower()[:200]
+    close = difflib.get_close_matches(word, spelt, count, cutoff=0.7 if len(word) > 2 else 0.5)
+    ending = [key for key in spelt if key.endswith((f"/{word}", f".{word}"))]
+    chosen = [repr(spelt[key]) for key in (ending or close)[:count]]
+    return f" Did you mean {' or '.join(chosen)}?" if chosen else ""

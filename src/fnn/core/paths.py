@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from fnn.core.errors import ArgumentError, TreeError, nearest
+from fnn.core.errors import ArgumentError, TreeError, suggestion
 
 Tree: TypeAlias = Any
 Selector: TypeAlias = str | Sequence[str]
@@ -98,12 +98,17 @@ def choose(paths: Iterable[str], selector: Selector) -> list[str]:
         glob = pattern.removeprefix("!")
         found = {path for path in paths if _depths(glob, path)}
         if not found and not isinstance(pattern, MayBeEmpty):
-            hint = f"The nearest are {nearest(glob, paths, 3)}." if paths else "There are none."
-            raise ArgumentError(f"the selector {pattern!r} matches no path. {hint}")
+            hint = suggestion(glob, _with_parents(paths)) or f" They begin with {paths[:3]}."
+            raise ArgumentError(f"the selector {pattern!r} matches no path.{hint}")
         chosen = chosen | found if glob == pattern else chosen - found
     if not chosen:
         raise ArgumentError(f"the selector {selector!r} excludes every path")
     return [path for path in paths if path in chosen]
+
+
+def _with_parents(paths: Iterable[str]) -> dict[str, None]:
+    split = (path.split("/") for path in paths)
+    return {"/".join(names[: i + 1]): None for names in split for i in range(len(names))}
 
 
 def named_exactly(paths: Iterable[str], selector: Selector) -> list[str]:

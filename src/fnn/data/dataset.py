@@ -1,9 +1,10 @@
 """Examples that were read from a user's files, and what their targets mean."""
 
 import dataclasses
+import re
 import unicodedata
 from collections.abc import Sequence
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,9 @@ from numpy.typing import NDArray
 from fnn.checks.arguments import check_choice
 from fnn.core.errors import ArgumentError
 from fnn.core.paths import describe
+
+if TYPE_CHECKING:
+    from fnn.data.tables.encoder import TableEncoder
 
 Split: TypeAlias = tuple[NDArray[Any], NDArray[Any]]
 Task: TypeAlias = Literal["classification", "regression"]
@@ -28,12 +32,14 @@ class Dataset:
         targets: int32 positions in `classes`, `(N,)`; or, for regression, float32 `(N, outputs)`.
         classes: The names of the classes, or None for regression.
         columns: The names of a table's features, or None.
+        encoder: How a table's columns became those features, or None.
     """
 
     inputs: NDArray[Any]
     targets: NDArray[Any]
     classes: tuple[str, ...] | None = None
     columns: tuple[str, ...] | None = None
+    encoder: "TableEncoder | None" = None
 
     @property
     def arrays(self) -> Split:
@@ -56,9 +62,12 @@ def check_task(task: Task | None) -> None:
 
 
 def from_numbers(
-    values: NDArray[Any], task: Task | None, name: str
+    values: NDArray[Any], task: Task | None, name: str, decisive: bool = False
 ) -> tuple[NDArray[Any], tuple[str, ...] | None]:
-    """The targets and classes that numbers stand for. `name` says where they came from."""
+    """The targets and classes that numbers stand for. `name` says where they came from.
+
+    Many whole numbers that repeat are a quantity if the reader is `decisive`, and else raise.
+    """
     values = np.asarray(values).reshape(len(values), -1)
     if not np.isfinite(values).all():
         row = np.isfinite(values).all(1).argmin()
@@ -73,13 +82,31 @@ def from_numbers(
         return values.astype(np.float32), None
     if task is None and len(distinct) > FEW:
         # Quantities are spread thinly. Values that keep coming back may be classes or counts.
-        if 5 * len(distinct) > len(values):
+        if decisive or 5 * len(distinct) > len(values):
             return values.astype(np.float32), None
         raise ArgumentError(
             f"{name} has {len(distinct)} different whole numbers, which may be classes or "
             "quantities; set task to 'classification' or 'regression'"
         )
     return labels.astype(np.int32), check_classes([str(int(v)) for v in distinct], name)
+
+
+def relabelled(
+    labels: NDArray[Any], names: Sequence[str], classes: Sequence[str]
+) -> tuple[NDArray[np.int32], tuple[str, ...]]:
+    """`labels`, which are positions in `names`, as positions in `classes` and then any new ones."""
+
+    def key(name: str) -> str:
+        return re.sub(r"^(-?\d+)[.,]0*$", r"\1", folded(name))
+
+    found = {key(name): i for i, name in enumerate(classes)}
+    extended = [*classes]
+    for name in names:
+        if key(name) not in found:
+            found[key(name)] = len(extended)
+            extended.append(name)
+    places = np.array([found[key(name)] for name in names], np.int32)
+    return places[labels], tuple(extended)
 
 
 def check_classes(classes: Sequence[str], name: str) -> tuple[str, ...]:

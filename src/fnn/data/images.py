@@ -1,10 +1,5 @@
-"""Reading image files, and folders of them."""
+"""Reading image files."""
 
-import concurrent.futures
-import math
-import unicodedata
-import warnings
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,21 +7,13 @@ from numpy.typing import NDArray
 
 from fnn.checks.arguments import check_int
 from fnn.core.errors import ArgumentError, FileError
-from fnn.data.dataset import Dataset, check_classes
 from fnn.files import PathLike, local
 
 MAX_PIXELS = 80_000_000
-MAX_FOLDER_BYTES = 2**34
 
 # Not all that Pillow knows, since it hands some formats to other programs.
-_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
-_SUFFIXES = {
-    *(".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif"),
-    *(".tif", ".tiff", ".webp", ".pbm", ".pgm", ".ppm"),
-}
+FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _BITS_PER_SAMPLE, _PHOTOMETRIC, _WHITE_IS_ZERO = 258, 262, 0
-_LITTER = ("__macosx", "thumbs.db", "desktop.ini")
-_SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation"}
 
 
 def read_image(
@@ -39,7 +26,7 @@ def read_image(
     """
     from PIL import Image, ImageOps
 
-    _check_shape(shape)
+    check_shape(shape)
     image = open_image(path, 4 * max(shape), "white" if invert else "black")
     image = image.convert("L" if shape[2] == 1 else "RGB")
     image = image.resize((shape[1], shape[0]), Image.Resampling.BILINEAR)
@@ -53,7 +40,7 @@ def open_image(path: PathLike, enough: int | None = None, paper: str = "black") 
     file = local(path)
     try:
         # Given a name, Pillow maps a plain TIFF's pixels with the sizes that it has once rotated.
-        with file.open("rb") as stream, Image.open(stream, formats=_FORMATS) as opened:
+        with file.open("rb") as stream, Image.open(stream, formats=FORMATS) as opened:
             if opened.width * opened.height > MAX_PIXELS:
                 raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
             opened.draft(None, (enough, enough) if enough else None)
@@ -69,55 +56,11 @@ def open_image(path: PathLike, enough: int | None = None, paper: str = "black") 
         return image if image.mode in ("L", "RGBA") else image.convert("RGB")
     except UnidentifiedImageError:
         raise FileError(
-            f"cannot read the image {path}: it is none of {', '.join(_FORMATS)}"
+            f"cannot read the image {path}: it is none of {', '.join(FORMATS)}"
         ) from None
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         cause = getattr(error, "strerror", None) or error
         raise FileError(f"cannot read the image {path}: {cause}") from error
-
-
-def read_image_folder(path: PathLike, shape: tuple[int, int, int]) -> Dataset:
-    """The images under `path`, which has a subfolder for each class, as `read_image` reads them.
-
-    Classes are in the order of their names. Hidden files are left out, and so, with a warning, is
-    any other file that is not named like an image.
-    """
-    _check_shape(shape)
-    root = local(path)
-    if not root.is_dir():
-        raise FileError(f"{path} is not a folder")
-    folders = {_name(p): p for p in root.iterdir() if p.is_dir() and not _is_litter(p.name)}
-    if len({name.lower() for name in folders} & _SPLITS) > 1:
-        raise FileError(f"{path} holds splits, {sorted(folders)}, not classes; name one of them")
-    if len(folders) < 2:
-        raise FileError(f"{path} needs a subfolder for each class; it has {sorted(folders)}")
-    classes = check_classes(sorted(folders), str(path))
-    others = [p for p in root.iterdir() if p.is_file() and not _is_litter(p.name)]
-    files, labels = [], []
-    for label, name in enumerate(classes):
-        found = _files(folders[name])
-        images = [p for p in found if p.suffix.lower() in _SUFFIXES]
-        if not images:
-            raise FileError(f"{folders[name]} holds no image ({', '.join(_FORMATS)})")
-        others += [p for p in found if p.suffix.lower() not in _SUFFIXES]
-        files += images
-        labels += [label] * len(images)
-    if others:
-        warnings.warn(
-            f"left out {len(others)} files that are not images of a class, or are links to "
-            f"folders, such as {min(others)}",
-            stacklevel=2,
-        )
-    if len(files) * math.prod(shape) > MAX_FOLDER_BYTES:
-        raise FileError(
-            f"{len(files):,} images of shape {shape} would take more than {MAX_FOLDER_BYTES:,} "
-            "bytes; choose a smaller shape, or give fit a loader"
-        )
-    inputs = np.empty((len(files), *shape), np.uint8)
-    with concurrent.futures.ThreadPoolExecutor(2) as pool:
-        for i, image in enumerate(pool.map(lambda file: read_image(file, shape), files)):
-            inputs[i] = image
-    return Dataset(inputs, np.array(labels, np.int32), classes)
 
 
 def _to_bytes(pixels: NDArray[Any], tags: dict[int, Any]) -> NDArray[np.uint8]:
@@ -131,22 +74,8 @@ def _to_bytes(pixels: NDArray[Any], tags: dict[int, Any]) -> NDArray[np.uint8]:
     return 255 - scaled if tags.get(_PHOTOMETRIC) == _WHITE_IS_ZERO else scaled
 
 
-def _check_shape(shape: tuple[int, int, int]) -> None:
+def check_shape(shape: tuple[int, int, int]) -> None:
     if not isinstance(shape, tuple | list) or len(shape) != 3 or shape[2] not in (1, 3):
         raise ArgumentError(f"shape must be (height, width, 1 or 3); got {shape}")
     if check_int("the height", shape[0]) * check_int("the width", shape[1]) > MAX_PIXELS:
         raise ArgumentError(f"shape {shape} has more than {MAX_PIXELS:,} pixels")
-
-
-def _files(folder: Path) -> list[Path]:
-    found = (p for p in folder.rglob("*") if p.is_symlink() or not p.is_dir())
-    return sorted(p for p in found if not any(map(_is_litter, p.relative_to(folder).parts)))
-
-
-def _is_litter(name: str) -> bool:
-    return name.startswith(".") or name.lower() in _LITTER
-
-
-def _name(folder: Path) -> str:
-    """The same text whichever system wrote it: macOS stores accents apart from their letters."""
-    return unicodedata.normalize("NFC", folder.name)

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from fnn.core.errors import ArgumentError, ShapeError, nearest
+from fnn.core.errors import ArgumentError, ShapeError
 from fnn.core.keys import unwrap_key
 from fnn.core.paths import Tree, flatten, refill
 from fnn.export.sizes import evaluate, names_in
@@ -232,9 +232,7 @@ def _by_input(ranks: Mapping[str, int], free_axes: Any) -> dict[str, dict[int, s
     for owner, axes in each.items():
         names = [name for name in ranks if owner in (None, name) or name.startswith(f"{owner}/")]
         if owner is not None and not names:
-            raise ArgumentError(
-                f"{owner!r} is no input. The nearest are {nearest(owner, ranks, 3)}."
-            )
+            raise ArgumentError(f"{owner!r} is none of the inputs, {[*ranks]}")
         if not isinstance(axes, Mapping):
             raise ArgumentError(
                 f"free_axes[{owner!r}] must be like {{1: 'time'}}; got {axes!r:.80}"

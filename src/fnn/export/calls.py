@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from fnn.core.context import Buffers, Context, Params
 from fnn.core.dtypes import check_integers
-from fnn.core.errors import ArgumentError, nearest
+from fnn.core.errors import ArgumentError, suggestion
 from fnn.core.module import Module, bind_and_run
 from fnn.core.paths import Tree, flatten, join
 from fnn.core.taps import Taps
@@ -37,8 +37,8 @@ class Call:
         if isinstance(self.method, str) and not hasattr(self.model, self.method):
             options = [name for name in dir(self.model) if not name.startswith("_")]
             raise ArgumentError(
-                f"{type(self.model).__name__} has no method {self.method!r}. The nearest are "
-                f"{nearest(self.method, options, 3)}. Inside a wrapper, pass a function of it."
+                f"{type(self.model).__name__} has no method {self.method!r}."
+                f"{suggestion(self.method, options)} For one inside a wrapper, pass a function."
             )
 
     def __call__(self, arguments: Tree) -> Any:
@@ -123,7 +123,7 @@ def _named(names: Sequence[str], result: Any, layers: dict[str, Any]) -> dict[st
     for name in names:
         if name not in offered:
             raise ArgumentError(
-                f"{name!r} is neither an output of the model nor a layer that it calls. "
-                f"The nearest are {nearest(name, offered, 3) or 'none'}."
+                f"{name!r} is neither an output of the model nor a layer that it calls."
+                + suggestion(name, offered)
             )
     return {name: offered[name] for name in names}

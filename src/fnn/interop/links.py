@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fnn import nn
-from fnn.core.errors import ArgumentError, nearest
+from fnn.core.errors import ArgumentError, suggestion
 from fnn.core.module import Module
 from fnn.core.paths import join
 from fnn.core.rewriting import children, own_declarations
@@ -56,9 +56,7 @@ def link_tensors(
         groups.setdefault(link.name, []).append(link)
     for pattern in (*(names or ()), *(flattened or ())):
         if not any(_match(pattern, path) for path in walker.visited):
-            raise ArgumentError(
-                f"no layer is at {pattern!r}; the nearest is {nearest(pattern, walker.visited)}"
-            )
+            raise ArgumentError(f"no layer is at {pattern!r}.{suggestion(pattern, walker.visited)}")
     return groups
 
 

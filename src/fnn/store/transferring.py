@@ -7,7 +7,7 @@ import warnings
 import jax
 import jax.numpy as jnp
 
-from fnn.core.errors import TreeError, nearest
+from fnn.core.errors import TreeError
 from fnn.core.paths import Selector, Tree, choose, describe, flatten, join, refill
 from fnn.store.checkpoints import Checkpoints
 from fnn.store.weights import load
@@ -68,8 +68,8 @@ def transfer(
     if not loaded:
         first = next(iter(wanted), "")
         raise TreeError(
-            f"nothing in the source fits. For {first!r}, its nearest paths are "
-            f"{nearest(first, found, 3)}; take= and under= strip and add a prefix."
+            f"nothing in the source fits. It has paths such as {next(iter(found), '')!r}, and the "
+            f"model such as {first!r}; take= and under= strip and add a prefix."
         )
     unused = [origin for path, origin in origins.items() if path not in wanted]
     return refill(like, loaded), TransferReport([*loaded], skipped, unused)

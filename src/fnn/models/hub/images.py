@@ -38,7 +38,7 @@ class ImagePreprocessor:
     def __call__(self, images: Any) -> NDArray[np.float32]:
         """`(batch, height, width, channels)`, from one image or from several."""
         several = isinstance(images, list | tuple) or getattr(images, "ndim", 0) == 4
-        arrays = [self._pixels(image) for image in (images if several else [images])]
+        arrays = [self.pixels(image) for image in (images if several else [images])]
         if len(shapes := {array.shape for array in arrays}) != 1:
             raise ShapeError(f"a batch needs images of one size; these come to {sorted(shapes)}")
         mean, deviation = np.float32(self._mean), np.float32(self._deviation)
@@ -90,7 +90,17 @@ class ImagePreprocessor:
                 options.get("image_std", deviation),
             )
 
-    def _pixels(self, given: Any) -> NDArray[np.uint8]:
+    def scaling(self) -> tuple[list[float], list[float]]:
+        """The `offset` and `scale` with which `(pixels - offset) / scale` is the model's input."""
+        offset, scale = (np.ravel(x) / self._scale for x in (self._mean, self._deviation))
+        return offset.tolist(), scale.tolist()
+
+    def resizing(self) -> dict[str, Any]:
+        """What `pixels` does: `resize` is the shorter side or both, with Pillow's `filter`."""
+        return {"resize": self._size, "filter": self._filter, "centre_crop": self._crop}
+
+    def pixels(self, given: Any) -> NDArray[np.uint8]:
+        """One image, resized but not yet normalized."""
         image = _opened(given).convert("RGB" if self._channels == 3 else "L")
         if isinstance(size := self._size, int):
             longer = int(size * max(image.size) / min(image.size))
@@ -102,6 +112,10 @@ class ImagePreprocessor:
             top, left = (round(n / 2) if self._timm else n // 2 for n in spare)
             image = image.crop((left, top, left + self._crop[1], top + self._crop[0]))
         return np.atleast_3d(np.asarray(image))
+
+
+def is_for_images(config: dict[str, Any]) -> bool:
+    return "architecture" in config or config.get("model_type") in ("vit", "dinov2")
 
 
 def _sides(options: Config, key: str) -> int | tuple[int, int]:

@@ -4,7 +4,7 @@ from typing import Any
 
 from fnn.files import PathLike
 from fnn.models.hub.files import Repository
-from fnn.models.hub.images import ImagePreprocessor
+from fnn.models.hub.images import ImagePreprocessor, is_for_images
 from fnn.models.hub.texts import TextPreprocessor
 
 
@@ -23,6 +23,6 @@ def preprocessor(name: PathLike, *, revision: str | None = None) -> Any:
     """
     repository = Repository(name, revision)
     config = repository.json("config.json")
-    if "architecture" in config or config.get("model_type") in ("vit", "dinov2"):
+    if is_for_images(config):
         return ImagePreprocessor(repository, config)
     return TextPreprocessor(repository, config)

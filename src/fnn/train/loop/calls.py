@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from fnn.core.errors import ArgumentError, nearest
+from fnn.core.errors import ArgumentError, suggestion
 from fnn.core.paths import Tree, flatten
 from fnn.store import structure, values
 from fnn.train.feeding import ownership
@@ -113,10 +113,10 @@ class Expectations:
             if names is None or metric in names:
                 return
             known |= names
-        hint = f"Did you mean {nearest(metric, known)}?"
+        hint = suggestion(metric, known)
         if metric.startswith("val_") and not self._job.validation:
-            hint = "This run has no validation."
-        message = f"cannot {purpose} {metric!r}; there are {sorted(known)}. {hint}"
+            hint = " This run has no validation."
+        message = f"cannot {purpose} {metric!r}; there are {sorted(known)}.{hint}"
         if self._begun or self._is_closed() or any(metric in _slips(name) for name in known):
             raise ArgumentError(message)
         warnings.warn(f"{message} Unless a callback adds it, the run will fail.", stacklevel=1)

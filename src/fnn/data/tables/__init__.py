@@ -1,0 +1,106 @@
+"""Reading tables."""
+
+import dataclasses
+import warnings
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fnn.checks.arguments import check_choice
+from fnn.core.errors import ArgumentError, FileError
+from fnn.data.dataset import Dataset, Task, check_task
+from fnn.data.tables import coding, examples
+from fnn.data.tables.cells import MAX_CELLS
+from fnn.data.tables.encoder import Column, TableEncoder
+from fnn.data.tables.files import opened
+from fnn.files import PathLike
+
+
+def read_table(
+    path: PathLike,
+    target: str,
+    *,
+    features: str | Sequence[str] | None = None,
+    ignore: str | Sequence[str] = (),
+    task: Task | None = None,
+    categories: str | Sequence[str] = (),
+    missing: str | Sequence[str] = (),
+    encoding: str | None = None,
+    decimal: Literal[".", ","] | None = None,
+    day_first: bool | None = None,
+    like: Dataset | None = None,
+) -> Dataset:
+    """A CSV, TSV, Excel, JSON or Parquet table, as numbers. Names match in any letter case.
+
+    A category becomes a column of 0 or 1 for each of its values, and a date its day and its place
+    in the year and the week. A missing cell becomes the median, beside a column that marks it.
+    Identifiers, free text, and rows without a target are left out, with a warning.
+
+    Args:
+        path: The file, which may be gzipped if it is text.
+        target: The column to predict.
+        features: The columns to predict it from. By default, all others that are of use.
+        ignore: Columns to leave out.
+        task: By default, text and up to 20 different whole numbers are classes.
+        categories: Columns that hold categories although they look like numbers or identifiers.
+        missing: Words that mean no value, besides an empty cell, `NA`, `?` and the like.
+        encoding: That of the text, such as "cp1252", if it is not UTF-8.
+        decimal: The decimal mark, for a file whose numbers do not settle it.
+        day_first: Whether 01/02/2024 is in February, for a column whose dates do not settle it.
+        like: A table that was read before, such as the training rows. This one gets its columns,
+            encoder and classes, in place of the options that choose them.
+
+    Returns:
+        Its `inputs` are float32, not standardized, and named by `columns`. Its `encoder` makes the
+        same inputs from other files.
+
+    Raises:
+        fnn.FileError: A cell or the file cannot be read. The message has the row and the column.
+
+    >>> _ = (folder / "pets.csv").write_text("Weight;Kind\\n4,5;cat\\n30;dog\\n3;cat\\n")
+    >>> table = fnn.data.read_table(folder / "pets.csv", "kind")
+    >>> table.inputs.tolist(), table.targets.tolist(), table.classes
+    ([[4.5], [30.0], [3.0]], [0, 1, 0], ('cat', 'dog'))
+    """
+    check_task(task)
+    if decimal is not None:
+        check_choice("decimal", decimal, ".,")
+    if like is None:
+        chosen = None if features is None else listed(features)
+        lists = listed(ignore), listed(categories)
+        request = examples.Request(
+            target, chosen, *lists, task, listed(missing), encoding, decimal, day_first
+        )
+        read = examples.learn(path, request)
+    elif like.encoder is None or features or ignore or task or categories or missing:
+        raise ArgumentError("like= takes a table from read_table, and it alone chooses the columns")
+    else:
+        read = examples.read_known(path, target, like.encoder, like.classes, encoding)
+        if new := (read.data.classes or ())[len(like.classes or ()) :]:
+            raise FileError(f"{path} has classes that the other table lacks: {[*new[:20]]}")
+    for note in [*(f"{name} ({why})" for name, why in read.left_out.items()), *read.dropped]:
+        warnings.warn(f"{path}: left out {note}", stacklevel=2)
+    if len(read.data.inputs) * len(names := read.encoder.features) > MAX_CELLS:
+        raise FileError(
+            f"{path} comes to more than {MAX_CELLS:,} numbers with its categories spelt out. Train "
+            "on it with the command line, or on an encoder's codes."
+        )
+    inputs = read.encoder(read.data.inputs)
+    return dataclasses.replace(read.data, inputs=inputs, columns=names, encoder=read.encoder)
+
+
+def read_columns(path: PathLike, names: Sequence[str]) -> tuple[NDArray[np.float32], NDArray[Any]]:
+    """The number columns called `names`, as `(rows, len(names))`, and each row's number."""
+    with opened(path, names) as cells:
+        return coding.known_codes(cells, of_numbers(names))[0], cells.rows(cells.records)
+
+
+def of_numbers(names: Sequence[str]) -> TableEncoder:
+    """The encoder of columns that hold numbers in every cell."""
+    return TableEncoder(tuple(map(Column, names)))
+
+
+def listed(names: str | Sequence[str] | None) -> list[str]:
+    return [names] if isinstance(names, str) else list(names or ())

@@ -1,0 +1,165 @@
+"""What was learned of a table's columns, and from that the inputs of a model."""
+
+import dataclasses
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+from fnn.core.errors import FileError, ShapeError
+from fnn.files import PathLike, local, write_text
+
+Kind: TypeAlias = Literal["number", "boolean", "date", "category"]
+
+OTHER = -1  # the code of a category that was not learned
+CYCLES = {"year": 365.2425, "week": 7.0, "day": 1.0}
+
+
+@dataclasses.dataclass(frozen=True)
+class Column:
+    """`fill` stands in for a missing cell, which is refused if there is none.
+
+    With `gaps`, training cells were missing, and the model is told which are. `span` has the least
+    and the greatest value in training.
+    """
+
+    name: str
+    kind: Kind = "number"
+    fill: float | None = None
+    gaps: bool = False
+    span: tuple[float, float] | None = None
+    categories: tuple[str, ...] = ()
+    cycles: tuple[Literal["year", "week", "day"], ...] = ()
+    day_first: bool | None = None
+
+
+class _Feature(NamedTuple):
+    """One input of the model: a `way` to compute it from the code of a `column`."""
+
+    name: str
+    column: int
+    way: Literal["value", "filled", "missing", "equals", "sin", "cos"]
+    number: float = 0.0
+
+
+@dataclasses.dataclass(frozen=True)
+class TableEncoder:
+    """How a table's columns become a model's inputs, as `read_table` learned from its rows.
+
+    It comes from `read_table` or `load`; the constructor is not public. It works in two steps.
+    `read` gives one code for each cell: a number as it is, a boolean as 0 or 1, a date as days since
+    1970, a category as its position, and a missing cell as NaN. Calling the encoder turns codes
+    into `features`, in NumPy or under `jax.jit`.
+
+    >>> _ = (folder / "pets.csv").write_text("kg,fur,age\\n4,short,2.5\\n,long,3\\n8,short,1\\n")
+    >>> encoder = fnn.data.read_table(folder / "pets.csv", "age").encoder
+    >>> encoder.features
+    ('kg', 'kg is missing', 'fur=long', 'fur=short')
+    >>> encoder(encoder.read(folder / "pets.csv"))[1]
+    array([6., 1., 1., 0.], dtype=float32)
+    """
+
+    columns: tuple[Column, ...]
+    missing: tuple[str, ...] = ()
+    decimal: Literal[".", ","] | None = None
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        """The name of each input of the model."""
+        return tuple(feature.name for feature in _features(self.columns))
+
+    def read(self, path: PathLike, *, encoding: str | None = None) -> NDArray[np.float32]:
+        """The codes of a table that has these columns, `(rows, columns)`.
+
+        A category that was not learned has the code -1, and no feature of its own. That, a value
+        far beyond the training rows', and a missing cell where none was missing, are warned of.
+
+        Args:
+            path: A file of any format that `read_table` takes.
+            encoding: That of its text, if it is not UTF-8.
+
+        Raises:
+            fnn.FileError: A column is absent, or a cell is not of its column's kind.
+        """
+        from fnn.data.tables import coding, files
+
+        with files.opened(path, [column.name for column in self.columns], encoding) as cells:
+            return coding.known_codes(cells, self)[0]
+
+    def __call__(self, codes: Any) -> Any:
+        """From `(..., columns)` to `(..., features)`."""
+        if np.shape(codes)[-1:] != (len(self.columns),):
+            raise ShapeError(
+                f"expected codes of {len(self.columns)} columns; got {np.shape(codes)}"
+            )
+        features = [*_features(self.columns)]
+        if all(feature.way == "value" for feature in features):
+            return codes
+        xp: Any = jnp if isinstance(codes, jax.Array) else np
+        # Features of one way are computed together, so that a wide table costs few operations.
+        places = sorted(range(len(features)), key=lambda i: features[i].way)
+        parts = []
+        for way in sorted({feature.way for feature in features}):
+            alike = [feature for feature in features if feature.way == way]
+            x = xp.asarray(codes, "float32")[..., np.array([f.column for f in alike])]
+            parts.append(
+                _compute(xp, way, x, np.array([f.number for f in alike], "float32")).astype(
+                    "float32"
+                )
+            )
+        return xp.concatenate(parts, -1)[..., np.argsort(places)]
+
+    def save(self, path: PathLike) -> None:
+        """Write it as JSON, atomically."""
+        fields = {"version": 1, **dataclasses.asdict(self)}
+        write_text(path, json.dumps(fields, indent=2, ensure_ascii=False) + "\n")
+
+    @classmethod
+    def load(cls, path: PathLike) -> "TableEncoder":
+        """The encoder in a file from `save`, or in a run folder's `preprocessing.json`."""
+        import pydantic
+
+        try:
+            fields = json.loads(local(path).read_bytes())
+            if fields["version"] > (2 if "encoder" in fields else 1):
+                raise ValueError("a newer fnn wrote it")
+            return pydantic.TypeAdapter(cls).validate_python(fields.get("encoder", fields))
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            cause = str(error).partition("\n")[0]
+            raise FileError(f"cannot read a table's encoder from {path}: {cause}") from error
+
+
+def is_quantity(encoder: TableEncoder) -> list[bool]:
+    """For each feature, whether it has a scale of its own. The others lie between -1 and 1."""
+    return [feature.way in ("value", "filled") for feature in _features(encoder.columns)]
+
+
+def _features(columns: Sequence[Column]) -> Iterator[_Feature]:
+    for i, column in enumerate(columns):
+        name = column.name
+        if column.kind != "category":
+            yield _Feature(name, i, "filled" if column.gaps else "value", column.fill or 0.0)
+        if column.gaps:
+            yield _Feature(f"{name} is missing", i, "missing")
+        for code, category in enumerate(column.categories):
+            yield _Feature(f"{name}={category}", i, "equals", code)
+        for cycle in column.cycles:
+            yield _Feature(f"sin({name} in its {cycle})", i, "sin", CYCLES[cycle])
+            yield _Feature(f"cos({name} in its {cycle})", i, "cos", CYCLES[cycle])
+
+
+def _compute(xp: Any, way: str, x: Any, numbers: NDArray[Any]) -> Any:
+    match way:
+        case "value":
+            return x
+        case "filled":
+            return xp.where(xp.isnan(x), numbers, x)
+        case "missing":
+            return xp.isnan(x)
+        case "equals":
+            return x == numbers
+    return xp.where(xp.isnan(x), 0, getattr(xp, way)(x % numbers * (2 * np.pi / numbers)))

@@ -1,0 +1,79 @@
+"""Telling what kind each column is, and learning its encoding from the training rows."""
+
+import dataclasses
+import warnings
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fnn.data.dataset import FEW
+from fnn.data.tables import coding, dates, numbers
+from fnn.data.tables.encoder import CYCLES, Column, Kind
+from fnn.data.tables.texts import Texts
+
+MAX_CATEGORIES = 100
+# Up to this share of words among numbers or dates are mistakes. More make the column one of text.
+_STRAY_SHARE = 0.05
+
+
+def kind_of(texts: Texts) -> Kind | None:
+    """None stands for a column without any value."""
+    if texts.is_plain:
+        return None if np.isnan(texts.cast).all() else "number"
+    present, different = texts.count()
+    if not present:
+        return None
+    strays, words = texts.count(f"NOT {numbers.IS_NUMBER}")
+    if strays <= present / 2:
+        few = strays <= max(2, _STRAY_SHARE * present)
+        # Such as many measurements and "unknown", but not 2, 3, 4 and "5 or more".
+        measured = different > FEW or texts.count(r"regexp_matches(digits, '[.,]\d*[1-9]')")[0]
+        if few or (measured and words <= 3):
+            return "number"
+    for yes, no in (coding.YES, coding.NO), (coding.TRUE, coding.FALSE):
+        counts = [texts.count(f"lower(text) IN {side}")[0] for side in (yes, no)]
+        if all(counts) and sum(counts) == present:
+            return "boolean"
+    return "date" if dates.share_of_dates(texts) >= 1 - _STRAY_SHARE else "category"
+
+
+def is_free_text(texts: Texts) -> bool:
+    """Or an identifier: either way, its values hardly repeat."""
+    present, different = texts.count()
+    return different == present or different > max(FEW, present / 2)
+
+
+def categories_of(texts: Texts, training: NDArray[Any]) -> tuple[str, ...]:
+    """The most frequent. Of many, one that occurs once is no more than an identifier."""
+    counts = np.bincount(texts.ids[training])
+    texts.cells.database.register("counts", {"id": np.arange(len(counts)), "seen": counts})
+    frequent, seen = texts.cells.arrays(
+        f"SELECT {coding.CATEGORY} AS category, sum(seen)::BIGINT AS total FROM {texts.table} "
+        "JOIN counts USING (id) WHERE text IS NOT NULL AND seen > 0 GROUP BY 1 "
+        f"ORDER BY total DESC, category LIMIT {MAX_CATEGORIES}"
+    )
+    repeated = frequent[seen > 1]
+    return tuple(sorted(repeated if len(frequent) > FEW and repeated.size else frequent))
+
+
+def measured(column: Column, values: NDArray[Any]) -> Column:
+    """`column` with what the codes of its training rows tell."""
+    known = values[~np.isnan(values)]
+    column = dataclasses.replace(column, gaps=len(known) < len(values))
+    if column.kind == "category":
+        return column
+    known = known if known.size else np.zeros(1)
+    low, high = float(known.min()), float(known.max())
+    column = dataclasses.replace(column, fill=float(np.median(known)), span=(low, high))
+    if column.kind == "number" and 0 < high - low < max(-low, high) / 2**16:
+        warnings.warn(
+            f"the column {column.name!r} varies so little for its size that float32 loses most of "
+            "it; subtract an offset, as from a timestamp",
+            stacklevel=1,
+        )
+    if column.kind != "date":
+        return column
+    cycles: list[Any] = [name for name in ("year", "week") if high - low >= CYCLES[name]]
+    cycles += ["day"] * bool((known % 1).any())
+    return dataclasses.replace(column, cycles=tuple(cycles))
