@@ -134,7 +134,7 @@ def test_inspect_describes_everything_that_fnn_writes(cli):
     [
         (
             "train minst",
-            "neither a file nor a bundled config (housing, images, line, mnist, table)",
+            "neither a file nor a bundled config (housing, images, line, mnist, table). Did you",
         ),
         ("train mnist --set train.epoch=3", "'train.epoch'. Did you mean 'train.epochs'?"),
         ("train mnist --set epochs=3", "Did you mean 'train.epochs'?"),
@@ -159,6 +159,11 @@ def test_inspect_describes_everything_that_fnn_writes(cli):
         ("train table --set data.path=absent.csv", "data.target"),
         ("train table --set data.path=absent.csv --set data.target=y", "No such file"),
         ("train images --set data.path=absent", "not a folder"),
+        ("train", "give a CONFIG, or --data"),
+        ("train housing --set optimizer.name=rmsprop", "'adam_v1'.\n"),
+        ("train housing --set model.pretrained=x/y", "either model.name or model.pretrained"),
+        ("train housing --set model.freeze_backbone=true", "needs model.pretrained"),
+        ("train housing --set train.class_weights=balanced", "this target is a quantity"),
         ("eval absent", "not a run folder"),
         ("predict absent x.png", "not a run folder"),
         ("inspect absent", "does not exist"),

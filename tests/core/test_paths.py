@@ -29,7 +29,7 @@ def test_a_selector_picks_these_paths(selector, expected):
 
 @pytest.mark.parametrize("selector", ["bdy/0/bias", ["bias", "body/0/bais"], "!body/0/bais"])
 def test_a_typo_raises_with_the_nearest_paths(selector):
-    with pytest.raises(ValueError, match="matches no path. The nearest are 'body/0/bias'"):
+    with pytest.raises(ValueError, match="matches no path. Did you mean 'body/0/bias'"):
         fnn.select(TREE, selector)
 
 

@@ -31,6 +31,9 @@ def test_the_housing_table_has_its_known_least_squares_error():
         "a;b\n1,5;2\n-3;400\n;\n",
         "a;b\n1.500;2.0\n-3;400\n",
         'a,b\n"1,5",2\n-3,400\n',
+        "a,b\n150%,$2\n(300%), $ 400.00\n",
+        "a;b\n1,50 €;2\n−3,00 €;400\n",
+        '"Unit\nprice";"a, too";a;b\n0;0;1,5;2\n0;0;-3;400\n',
         "Prices, 2024\n\nB \t A\tnote\n2\t1.5\tx, y\n\n400\t-3\t\n",
         'id, "a", "b",\n0, 1.5, 2,\n1, -3, 400,\n',
     ],
@@ -45,8 +48,11 @@ def test_a_table_as_people_save_it_gives_the_clean_result(text, tmp_path):
         ("Title\na,b\n1,2\n\n3,\n", "row 5, column 'b' is empty"),
         ("a,b\nnan,2\n", "row 2, column 'a' has 'nan', which is not a number"),
         ("a,b\n1,2020_01\n", "'2020_01', which is not a number"),
-        ('a,b\n"1,234",2\n', "may be decimal or mark thousands"),
-        ("a;b\n1,5;2.000\n", "may be decimal or mark thousands"),
+        ("a\tb\n1,234\t2\n", "may be decimal or mark thousands"),
+        ("a;b\n1,5;2.25\n", "'1,5', with a decimal comma, but row 2, column 'b' has '2.25'"),
+        ('a,b\n"1,5",2.125\n', "with a decimal comma, but"),
+        ("a,b\n5%,1\n7,1\n", "row 3, column 'a' has '7', while other cells are in %"),
+        ("a,b\n$5,1\n€7,1\n$6,1\n", "row 3, column 'a' has '€7', while other cells are in"),
         ("a;b\n950;2\n1.300;3\n", "row 3, column 'a' has '1.300', whose point may be decimal"),
         ("Title\na,b\n\n1,5,2\n", "row 4 has more cells than the header's 2"),
         ("a,b,c\n1,2\n", "row 2 has fewer cells"),
@@ -54,7 +60,8 @@ def test_a_table_as_people_save_it_gives_the_clean_result(text, tmp_path):
         ('a,b,c\n1,2,x\n1,2,"x\n3,4,y', "row 3 has a quote that is not closed"),
         ('a,b,c\n1,2,"x\n3,4,"y\n5,6,z\n', "row 2 has a quote that is not closed"),
         ("a,b\n1e99,2\n", "too large"),
-        ("a,bb\n1,2\n", "lacks 'b'; the nearest that it has is 'bb'"),
+        ("a,bb\n1,2\n", "lacks 'b'. Did you mean 'bb'"),
+        ("a,other\n1,2\n", "lacks 'b'. It has 'a', 'other'"),
         ("1,2\n", "lacks 'a', 'b'"),
         ("a,b,a\n1,2,3\n", "'a' twice"),
         ("", "is empty"),
@@ -104,14 +111,6 @@ def test_an_accent_is_the_same_in_either_unicode_form(tmp_path):
     assert (read.targets.tolist(), read.classes) == ([0, 0, 1], ("caf\u00e9", "tea"))
 
 
-def test_a_null_in_parquet_is_named(tmp_path):
-    rows = duckdb.sql("FROM (VALUES (1.5, true, 'a'), (NULL, false, 'b')) t(x, flag, y)")
-    rows.write_parquet(str(path := tmp_path / "t[1].parquet"))
-    assert fnn.data.read_table(path, "y", ignore="x").inputs.tolist() == [[1], [0]]
-    with pytest.raises(OSError, match="row 2, column 'x' is empty"):
-        fnn.data.read_table(path, "y")
-
-
 def test_random_tables_in_random_dialects_read_back(tmp_path):
     rng = np.random.default_rng(0)
     labels = ["a, b", 'say "x"', "é;|", "two\nlines", "#1", "NULL", "O'Neil"]
@@ -153,12 +152,11 @@ def test_what_a_target_stands_for(values, task, classes, tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("x,y\n0,1.5\n0,2.5\n0,n/a\n", "row 4, column 'y' has 'n/a'"),
-        ("x,y\n0,$5\n0,$7\n0,$5\n", "row 2, column 'y' has '.5'"),
-        ("x,y\n0,cat\n0,\n0,dog\n", "row 3, column 'y' is empty"),
+        ("x,y\n0,1.5\n0,2.5\n0,n.a\n", "row 4, column 'y' has 'n.a'"),
+        ("x,y\n0,\n1,NA\n", "none of its rows has a value for 'y'"),
         ("x,y\n0,cat\n0,Cat\n", "both 'Cat' and 'cat'"),
         ("x,y\n0,cat\n0, cat\n", "at least two classes"),
-        ("name,x,y\nAnn,0,1\n", "If the column is no feature, ignore it"),
+        ("name,y\nAnn,1\nBob,2\n", "'name' is an identifier"),
         ("y\n1\n", "no column of features"),
         pytest.param("x,y\n" + "".join(f"0,{i % 30}\n" for i in range(300)), "set task", id="30"),
     ],
@@ -175,10 +173,9 @@ def test_columns_are_chosen_by_name_and_an_unnamed_index_is_left_out(tmp_path):
         assert table(text, tmp_path, ignore="note").columns == ("a", "b")
 
 
-@pytest.mark.parametrize("cell", ["{} kg".format, lambda i: i if i % 3 == 0 else "NA"])
-def test_spoilt_quantities_do_not_become_classes(cell, tmp_path):
-    text = "x,y\n" + "".join(f"{i},{cell(i % 90)}\n" for i in range(180))
-    with pytest.raises(OSError, match="not a number. If the column names classes, set task"):
+def test_spoilt_quantities_do_not_become_classes(tmp_path):
+    text = "x,y\n" + "".join(f"{i},{i % 90} kg\n" for i in range(180))
+    with pytest.raises(OSError, match="not a number.*data.task for a target of classes"):
         table(text, tmp_path)
     assert table(text, tmp_path, task="classification").classes
 

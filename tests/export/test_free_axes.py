@@ -58,7 +58,7 @@ def test_an_axis_can_be_a_multiple(kind):
         ({"free_axes": {1: "my time"}}, "like 'time'"),
         ({"free_axes": {1: "max"}}, "like 'time'"),
         ({"free_axes": {1: "2*t"}}, r"size 3, which is no 2\*t"),
-        ({"free_axes": {"y": {1: "t"}}}, "nearest are 'x'"),
+        ({"free_axes": {"y": {1: "t"}}}, "none of the inputs, .'x'"),
         ({"free_axes": {1: "t"}}, "not every size"),
         ({"method": "encode"}, "no method 'encode'"),
         ({"keywords": {"causal": True}}, "pass method=lambda"),

@@ -260,6 +260,11 @@ def test_int8_holds_bytes_and_stays_close(tmp_path):
         exported.quantized([x * np.nan])
 
 
+def test_a_stack_of_weights_stays_in_floats():
+    model, x = nn.Sequential(lambda x: (x @ normal(2, 4, 3)).sum(0)), normal(5, 4)
+    assert_close(export.onnx(model, {}, x).quantized([x])(x), x @ normal(2, 4, 3).sum(0), 0.05)
+
+
 def test_the_two_kinds_of_file_are_not_mistaken_for_each_other(tmp_path, monkeypatch):
     with pytest.warns(UserWarning, match="no ONNX model"):
         export.inference(nn.Tanh(), {}, normal(1, 2)).save(tmp_path / "program.onnx")

@@ -123,7 +123,7 @@ def test_named_outputs_prune_everything_else(tmp_path):
     assert_close(program(x, 2.0), {"body": hidden, "mean": 2 * hidden @ params["mean"]["weight"]})
     assert sorted(program.weights["params"]) == ["body", "mean"]
     assert "exponential" not in program.text()
-    with pytest.raises(ValueError, match="nearest are 'mean'"):
+    with pytest.raises(ValueError, match="Did you mean 'mean'"):
         export.inference(model, params, (x, 1.0), outputs=["maen"])
 
 

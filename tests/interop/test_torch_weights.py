@@ -26,7 +26,7 @@ def test_a_load_is_strict_and_a_misspelt_path_raises():
     model = nn.Sequential(fc=nn.Linear(2, 3))
     with pytest.raises(ValueError, match=r"(?s)missing: fc.bias.*extra: head.bias.*float32\[3,2\]"):
         from_torch(model, {"fc.weight": normal(2, 3), "head.bias": normal(3)})
-    with pytest.raises(ValueError, match="no layer is at 'fd'; the nearest is 'fc'"):
+    with pytest.raises(ValueError, match="no layer is at 'fd'. Did you mean 'fc'"):
         from_torch(model, {}, names={"fd": "head"})
 
 

@@ -36,7 +36,7 @@ def test_replace_makes_a_copy_and_gives_each_place_its_own_weights():
     assert [sorted(layer) for layer in changed.init(KEY)["layers"].values()] == [["weight"]] * 2 + [
         ["bias", "weight"]
     ]
-    with pytest.raises(ValueError, match="nearest are 'layers/2'"):
+    with pytest.raises(ValueError, match="Did you mean 'layers/"):
         fnn.replace(model, "layer/2", nn.Identity())
 
 

@@ -137,7 +137,10 @@ def test_weight_decay_follows_a_selector():
 @pytest.mark.parametrize(
     ("action", "message"),
     [
-        (lambda: optim.freeze(optax.sgd(1), "hiden").init({"hidden": 0.0}), "nearest are 'hidden'"),
+        (
+            lambda: optim.freeze(optax.sgd(1), "hiden").init({"hidden": 0.0}),
+            "Did you mean 'hidden'",
+        ),
         (lambda: optim.ema(optax.sgd(1), 0.9).init({"n": 1}), "'n', which holds integers"),
         (lambda: optim.ema(optax.sgd(1), 1.0), "below 1"),
         (lambda: optim.averaged(optax.sgd(1).init(0.0)), "0 moving averages"),

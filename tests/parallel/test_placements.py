@@ -173,7 +173,7 @@ def with_rule(selector, spec):
         (lambda: parallel.one_device("cpu:0,1"), "one device"),
         (lambda: parallel.data_parallel("cpu:0,0"), "distinct"),
         (lambda: parallel.tensor_parallel({}, "cpu", size=3), "must divide"),
-        (with_rule("out/wieght", P("model")), "nearest are 'out/weight'"),
+        (with_rule("out/wieght", P("model")), "Did you mean 'out/weight'"),
         (with_rule("out/weight", P(None, "model")), r"cannot split out/weight, of shape \(8, 3\)"),
         (with_rule("out", P("modle")), "must be a jax.P over"),
         (lambda: small(placement="gpu"), "expected a placement"),

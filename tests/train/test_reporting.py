@@ -1,6 +1,7 @@
 import itertools
 import sys
 
+import jax
 import optax
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -23,6 +24,33 @@ def test_a_log_gets_the_rate_and_the_time_left_without_the_compilation(monkeypat
         for done in (1, 51, 101):
             shown.show_steps(done, {"epoch": 1})
     assert capsys.readouterr().err == "51/1001  5 steps/s, 0:03:10 left  epoch 1\n"
+
+
+def test_a_later_compilation_and_a_first_short_dispatch_stay_out_of_the_estimate(
+    monkeypatch, capsys
+):
+    clock = iter([0, 1, 1.01, 31, 32, 62])
+    monkeypatch.setattr(progress, "time", type("time", (), {"monotonic": clock.__next__}))
+    with progress.Progress(True, 10**6) as shown:
+        shown.show_steps(1, {})
+        shown.show_steps(2, {})
+        jax.jit(lambda x: x + 1)(0)
+        shown.show_steps(3, {})
+        shown.show_steps(1002, {})
+        shown.show_steps(31_012, {})
+    assert capsys.readouterr().err.splitlines() == [
+        "3/1000000",
+        "31012/1000000  1,000 steps/s, 0:16:09 left",
+    ]
+
+
+def test_rows_fit_80_columns_and_keep_every_metric(capsys):
+    row = {"epoch": 100, "step": 123456, **{f"metric_{i}": 0.1234567 for i in range(9)}}
+    with progress.Progress(True, None) as shown:
+        shown.show_row(1, row)
+    lines = capsys.readouterr().err.splitlines()
+    assert max(map(len, lines)) <= 80
+    assert "".join(lines).count("0.1235") == 9
 
 
 def test_a_plot_has_a_panel_for_each_metric_with_its_values():

@@ -26,10 +26,11 @@ class Ensemble(nn.Repeat):
         self.logits = logits
 
     def __call__(self, x: Any, /, *args: Any, **kwargs: Any) -> jax.Array:
-        outputs = self.members(x)
+        # One by one, which gives an export plain products to quantize.
+        outputs: jax.Array = self.scan(lambda layer, *_: (None, layer(x)), None)[1]
         if not self.logits:
-            return outputs.mean(1)
-        return jax.nn.logsumexp(jax.nn.log_softmax(outputs), 1) - math.log(self.count)
+            return outputs.mean(0)
+        return jax.nn.logsumexp(jax.nn.log_softmax(outputs), 0) - math.log(self.count)
 
     def members(self, x: jax.Array) -> jax.Array:
         """Each copy's outputs, `(batch, count, outputs)`."""

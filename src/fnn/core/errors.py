@@ -71,6 +71,7 @@ def suggestion(word: str, options: Iterable[str], count: int = 1) -> str:
     spelt = {option.lower(): option for option in options}
     word = word.lower()[:200]
     close = difflib.get_close_matches(word, spelt, count, cutoff=0.7 if len(word) > 2 else 0.5)
+    close = close or [key for key in spelt if sorted(key) == sorted(word)]
     ending = [key for key in spelt if key.endswith((f"/{word}", f".{word}"))]
     chosen = [repr(spelt[key]) for key in (ending or close)[:count]]
     return f" Did you mean {' or '.join(chosen)}?" if chosen else ""

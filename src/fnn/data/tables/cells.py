@@ -16,10 +16,14 @@ MAX_BYTES = 2**31
 MAX_CELLS = 2**28
 MAX_COLUMNS = 2**12
 
+_GLANCE = 1000  # cells
+
 
 @dataclasses.dataclass
 class Cells:
-    """The table `cells` of `database` has `n`, which numbers its records from 1, and `c0`, `c1`...
+    """The view `cells` of `database` has `n`, which numbers its records from 1, and `c0`, `c1`...
+
+    It shows the table `stored`, whose first row stands for the header.
 
     `delimiter` is None unless the file is text. `number_rows` gives the row of each record, as a
     spreadsheet would show it.
@@ -31,6 +35,7 @@ class Cells:
     number_rows: Callable[[], Sequence[int]]
 
     def __post_init__(self) -> None:
+        self.database.execute("CREATE VIEW cells AS SELECT rowid AS n, * FROM stored WHERE n > 0")
         self.records: NDArray[Any] = self.arrays("SELECT n FROM cells")[0]
         self._casts: dict[int, NDArray[Any]] = {}
 
@@ -48,18 +53,25 @@ class Cells:
         return [*self.database.execute(query, parameters).fetchnumpy().values()]
 
     def cast(self, columns: Sequence[int]) -> list[NDArray[Any]]:
-        """Each cell that is a number as programs write them, and NaN for the others."""
-        if new := [i for i in columns if i not in self._casts]:
-            # DuckDB would read 1_000 as a number.
-            casts = (f"if(contains(c{i}, '_'), NULL, TRY_CAST(c{i} AS DOUBLE))" for i in new)
-            listed = ", ".join(f"coalesce({cast}, 'nan') AS n{i}" for i, cast in enumerate(casts))
-            self._casts.update(zip(new, self.arrays(f"SELECT {listed} FROM cells"), strict=True))
+        """The cells that are numbers as programs write them, or NaN. A column of text is all NaN."""
+        for i in {*columns} - self._casts.keys():
+            self._casts[i] = np.full(len(self.records), np.nan)
+            # A cast that fails is slow, and `Texts` finds whatever numbers this passes over.
+            start = f"(SELECT c{i} FROM cells WHERE c{i} IS NOT NULL LIMIT {_GLANCE})"
+            if self.first(f"SELECT 1 FROM {start} WHERE {as_number(i)} IS NOT NULL"):
+                (self._casts[i],) = self.arrays(
+                    f"SELECT coalesce({as_number(i)}, 'nan') FROM cells"
+                )
         return [self._casts[i] for i in columns]
 
     def drop(self, condition: str, *parameters: Any) -> NDArray[Any]:
         """Delete the records for which `condition` holds, and return their numbers."""
-        (dropped,) = self.arrays(f"DELETE FROM cells WHERE {condition} RETURNING n", *parameters)
+        (dropped,) = self.arrays(f"SELECT n FROM cells WHERE {condition}", *parameters)
         if dropped.size:
+            self.database.execute(
+                f"DELETE FROM stored WHERE rowid IN (SELECT n FROM cells WHERE {condition})",
+                parameters,
+            )
             kept = ~np.isin(self.records, dropped)
             self.records = self.records[kept]
             self._casts = {i: values[kept] for i, values in self._casts.items()}
@@ -86,6 +98,11 @@ class Cells:
                 raise ValueError(f"its header has the column {name!r} twice")
             found += exact
         return found
+
+
+def as_number(column: int) -> str:
+    """DuckDB would read 1_000 as a number."""
+    return f"if(contains(c{column}, '_'), NULL, TRY_CAST(c{column} AS DOUBLE))"
 
 
 def key_of(name: str) -> str:

@@ -72,9 +72,9 @@ def parse(database: Any, file: Path, header: Header, lines: int) -> Cells:
         # DuckDB would let an open quote swallow the last rows without a word.
         text.write(f"\n{_END}{delimiter * (width - 1)}\n")
     database.execute(
-        "CREATE TABLE cells AS SELECT row_number() OVER () - 1 AS n, * FROM read_csv(?, "
+        "CREATE TABLE stored AS FROM read_csv(?, "
         """header = false, quote = '"', escape = '"', comment = '', auto_detect = false, """
-        "skip = ?, delim = ?, columns = ?, store_rejects = true, parallel = false, "
+        "skip = ?, delim = ?, columns = ?, store_rejects = true, "
         "hive_partitioning = false)",
         [str(file), header.lines, delimiter, {f"c{i}": "VARCHAR" for i in range(width)}],
     )
@@ -87,16 +87,18 @@ def parse(database: Any, file: Path, header: Header, lines: int) -> Cells:
         }.get(bad[1], "is too long or malformed")
         raise ValueError(f"row {bad[0] - header.lines + header.rows} {problem}")
     numbering = functools.partial(_row_numbers, file, header)
-    last, end = database.execute("SELECT max(n), arg_max_null(c0, n) FROM cells").fetchone()
+    last, end = database.execute(
+        "SELECT max(rowid), arg_max_null(c0, rowid) FROM stored"
+    ).fetchone()
     if end != _END:
         raise ValueError(
             f"row {[header.rows + 1, *numbering()][-1]} has a quote that is not closed"
         )
-    database.execute("DELETE FROM cells WHERE n IN (0, ?)", [last])
+    database.execute("DELETE FROM stored WHERE rowid = ?", [last])
     cells = Cells(database, [name.strip() for name in header.cells], delimiter, numbering)
     everything = ", ".join(f"c{i}" for i in range(width))
-    is_blank = f"if(regexp_full_match(coalesce(c0, ''), $1), regexp_full_match(concat({everything}), $1), false)"
-    cells.drop(is_blank, _BLANK)
+    may_be_blank = "coalesce(ascii(c0), 32) IN (9, 10, 32, 44, 59, 124)"
+    cells.drop(f"if({may_be_blank}, regexp_full_match(concat({everything}), ?), false)", _BLANK)
     return cells
 
 

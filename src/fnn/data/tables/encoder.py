@@ -105,13 +105,13 @@ class TableEncoder:
         parts = []
         for way in sorted({feature.way for feature in features}):
             alike = [feature for feature in features if feature.way == way]
-            x = xp.asarray(codes, "float32")[..., np.array([f.column for f in alike])]
+            x = xp.asarray(codes, "float32").take(np.array([f.column for f in alike]), -1)
             parts.append(
                 _compute(xp, way, x, np.array([f.number for f in alike], "float32")).astype(
                     "float32"
                 )
             )
-        return xp.concatenate(parts, -1)[..., np.argsort(places)]
+        return xp.concatenate(parts, -1).take(np.argsort(places), -1)
 
     def save(self, path: PathLike) -> None:
         """Write it as JSON, atomically."""

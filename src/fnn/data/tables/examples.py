@@ -95,7 +95,9 @@ def learn(
     columns = tuple(learning.measured(column, x[own]) for column, x in found.items())
     encoder = TableEncoder(columns, tuple(request.missing), request.decimal)
     codes = coding.stacked([*found.values()], columns)
-    return Examples(Dataset(codes, y[0], y[1], tuple(c.name for c in columns)), encoder, left_out, dropped)
+    return Examples(
+        Dataset(codes, y[0], y[1], tuple(c.name for c in columns)), encoder, left_out, dropped
+    )
 
 
 def read_known(
@@ -163,12 +165,12 @@ def _drop_rows(
 
 def _column(texts: Texts, request: Request, training: NDArray[Any]) -> Column | str:
     """The column as far as it is known before its values are, or why it is left out."""
-    is_category = texts.index in texts.cells.find(request.categories)
+    is_category = bool(request.categories) and texts.index in texts.cells.find(request.categories)
+    if not (is_category or request.features) and learning.is_free_text(texts):
+        return FREE_TEXT
     if (kind := learning.kind_of(texts)) is None:
         return "empty"
     if kind == "category" or is_category:
-        if not (is_category or request.features) and learning.is_free_text(texts):
-            return FREE_TEXT
         return Column(texts.name, "category", categories=learning.categories_of(texts, training))
     day_first = dates.order_of(texts, request.day_first) if kind == "date" else None
     return Column(texts.name, kind, fill=0, day_first=day_first)

@@ -108,7 +108,7 @@ def _records(database: Any, file: Path) -> Cells:
     check_size(0, len(keys))
     table = database.read_json(str(file), columns=dict.fromkeys(keys, "VARCHAR"), **options)
     check_size(count := len(table), len(keys))
-    if count == 1 and all(str(value).startswith(("{", "[")) for value in table.fetchone()):
+    if count == 1 and all(str(value).startswith(("{", "[")) for value in table.fetchall()[0]):
         raise ValueError('it is no list of records, such as [{"x": 1, "y": 2}, ...]')
     return _typed(database, table)
 
@@ -118,8 +118,9 @@ def _typed(database: Any, table: Any) -> Cells:
         f"#{i + 1}{'::INT' if kind == 'BOOLEAN' else ''}::VARCHAR AS c{i}"
         for i, kind in enumerate(table.types)
     ]
-    table.select(f"row_number() OVER () AS n, {', '.join(texts)}").create("cells")
-    (count,) = database.execute("SELECT count(*) FROM cells").fetchone()
+    table.select(", ".join(texts)).create_view("given")
+    database.execute("CREATE TABLE stored AS FROM given LIMIT 0; INSERT INTO stored DEFAULT VALUES")
+    (count,) = database.execute("INSERT INTO stored FROM given").fetchone()
     return Cells(
         database, [name.strip() for name in table.columns], None, lambda: range(1, count + 1)
     )

@@ -20,7 +20,7 @@ _STRAY_SHARE = 0.05
 def kind_of(texts: Texts) -> Kind | None:
     """None stands for a column without any value."""
     if texts.is_plain:
-        return None if np.isnan(texts.cast).all() else "number"
+        return "number"
     present, different = texts.count()
     if not present:
         return None
@@ -39,8 +39,10 @@ def kind_of(texts: Texts) -> Kind | None:
 
 
 def is_free_text(texts: Texts) -> bool:
-    """Or an identifier: either way, its values hardly repeat."""
-    present, different = texts.count()
+    """Or an identifier: either way, its values hardly repeat. A sample tells that of a long column."""
+    if texts.is_plain or kind_of(sample := texts.sample()) != "category":
+        return False
+    present, different = sample.count()
     return different == present or different > max(FEW, present / 2)
 
 

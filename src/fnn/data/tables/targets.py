@@ -20,8 +20,10 @@ def drop_unlabelled(
 ) -> NDArray[Any]:
     """Delete the records without a target. A word that is one of `classes` is a target."""
     (cast,) = cells.cast([index])
+    if not missing and not np.isnan(cast).any():
+        return np.zeros(0, int)
     is_numeric = classes is None and np.isfinite(cast).mean() >= 0.5
-    text = f"trim(coalesce(c{index}, ''), ' \t\u00a0')"
+    text = f"trim(coalesce(c{index}, ''))"
     words = [word for word in _NO_LABEL if word not in (classes or ())]
     lower = [*(MISSING if is_numeric else ()), *(word.strip().lower() for word in missing)]
     condition = f"{text} IN (SELECT unnest($1)) OR lower({text}) IN (SELECT unnest($2::VARCHAR[]))"

@@ -26,6 +26,7 @@ MISSING = (
     ".",
     "\\n",
 )
+_SAMPLE = 20_000
 _CURRENCY = "[$€£¥₹]"
 _SIGNED = rf"[+-]?\s*(?:{_CURRENCY}\s*[+-]?)?([\d.,][\d.,' ]*?)([eE][+-]?\d+)?\s*(?:{_CURRENCY}|%)?"
 
@@ -37,10 +38,16 @@ class Texts:
     the `trimmed` cell, or NULL if that is missing. `digits` are those of what looks like a number.
     """
 
-    def __init__(self, cells: Cells, index: int, missing: Sequence[str]) -> None:
+    def __init__(self, cells: Cells, index: int, missing: Sequence[str], step: int = 1) -> None:
+        self._step = step
         self.cells, self.index, self.name = cells, index, cells.header[index]
         self._missing = [*MISSING, *(word.strip().lower() for word in missing)]
-        self._has_own_missing = bool(missing)
+        self._own_missing = missing
+
+    def sample(self) -> "Texts":
+        """Of a long column, evenly spaced cells. Only `count` takes them for the whole."""
+        step = len(self.cells.records) // _SAMPLE | 1
+        return self if step == 1 else Texts(self.cells, self.index, self._own_missing, step)
 
     @property
     def cast(self) -> NDArray[Any]:
@@ -48,16 +55,21 @@ class Texts:
 
     @functools.cached_property
     def is_plain(self) -> bool:
-        """Whether all cells are numbers as programs write them, or empty. That needs no `table`."""
-        if self._has_own_missing or np.isinf(self.cast).any():
+        """Whether all cells are numbers as programs write them, or missing. That needs no `table`."""
+        if self._own_missing or np.isinf(self.cast).any() or np.isnan(self.cast).all():
             return False
-        gaps = np.isnan(self.cast).sum()
-        query = f"SELECT count(*) - count(c{self.index}) FROM cells"
-        return bool(not gaps or gaps == self.cells.first(query)[0])
+        if not (gaps := np.isnan(self.cast).sum()):
+            return True
+        cell = f"coalesce(c{self.index}, '')"
+        is_missing = f"if(strlen({cell}) < 9, list_contains(?, lower(trim({cell}))), false)"
+        return bool(
+            gaps
+            == self.cells.first(f"SELECT count(*) FROM cells WHERE {is_missing}", self._missing)[0]
+        )
 
     @functools.cached_property
     def table(self) -> str:
-        name, column = f"texts{self.index}", f"coalesce(c{self.index}, '')"
+        name, column = f"texts{self.index}_{self._step}", f"coalesce(c{self.index}, '')"
         self.cells.database.execute(
             f"""CREATE TABLE {name} AS
             SELECT row_number() OVER (ORDER BY first) - 1 AS id, raw, trimmed, count, first,
@@ -65,10 +77,12 @@ class Texts:
                 regexp_extract(signed, $2, ['digits', 'exponent']) AS parts,
                 if(text IS NULL, NULL, nullif(parts['digits'], '')) AS digits, signed
             FROM (
-                SELECT raw, count, first, nfc_normalize(trim(raw, ' \t\n\r\u00a0')) AS trimmed,
-                    translate(trimmed, '−’\u00a0\u202f', '-''  ') AS plain,
+                SELECT raw, count, first, nfc_normalize(trim(raw)) AS trimmed,
+                    trimmed.replace('−', '-').replace('’', '''')
+                        .replace('\u00a0', ' ').replace('\u202f', ' ') AS plain,
                     if(plain LIKE '(%)', '-' || plain[2:-2], plain) AS signed
-                FROM (SELECT {column} AS raw, count(*) AS count, min(n) AS first FROM cells GROUP BY 1)
+                FROM (SELECT {column} AS raw, count(*) AS count, min(n) AS first FROM cells
+                    WHERE n % {self._step} = 0 GROUP BY 1)
             ) ORDER BY id""",
             [self._missing, f"^{_SIGNED}$"],
         )

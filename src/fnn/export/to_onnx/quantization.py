@@ -8,6 +8,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass, RemoveUnusedOpsetsPass
 from onnxruntime import quantization
 
 from fnn.export.to_onnx.files import on_disk
+from fnn.export.to_onnx.graph import known
 from fnn.export.to_onnx.rules.windows import KEEPS_NAN
 
 # The rest stays in floats. A table's raw columns, above all, share no scale.
@@ -28,6 +29,9 @@ def quantize(model: ir.Model, feeds: Iterable[Mapping[str, Any]]) -> ir.Model:
         if node.doc_string == KEEPS_NAN and node.inputs[0]:  # an integer cannot be NaN
             node.outputs[0].replace_all_uses_with(node.inputs[0])
     RemoveUnusedNodesPass()(model)
+    # ONNX Runtime cannot run a stack of weights that has a scale for each column.
+    products = (node for node in model.graph if node.op_type == "MatMul")
+    stacked = [n.name for n in products if any(getattr(known(x), "ndim", 0) > 2 for x in n.inputs)]
     with on_disk(model) as path:
         prepared, result = path.with_name("prepared.onnx"), path.with_name("int8.onnx")
         quantization.quant_pre_process(path, prepared, skip_symbolic_shape=True)
@@ -36,6 +40,7 @@ def quantize(model: ir.Model, feeds: Iterable[Mapping[str, Any]]) -> ir.Model:
             result,
             _Reader(feeds),
             op_types_to_quantize=_QUANTIZED,
+            nodes_to_exclude=stacked,
             per_channel=True,
             activation_type=quantization.QuantType.QUInt8,
             # With 8 bits in the weights, sums overflow on x86 processors without VNNI.
