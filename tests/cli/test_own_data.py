@@ -122,7 +122,7 @@ def test_a_config_names_a_model_and_an_objective_in_the_working_folder(cli, monk
 def test_the_best_epoch_can_be_used_and_old_weights_are_never_passed_off_or_lost(cli):
     write_table("t.csv", a=normal(40), y=normal(41)[1:] ** 2)
     command = f"{TABLE} --set optimizer.learning_rate=0.1 --set train.keep_best=true"
-    command += " --set data.validation=0.2"
+    command += " --set model.ensemble=1 --set model.args={} --set data.clip= --set train.use_best="
     cli(f"{command} --set train.epochs=8")
     losses = predictions(Path("run/metrics.jsonl").read_text(), "val_loss")
     assert min(losses) < 0.99 * losses[-1]
