@@ -45,6 +45,7 @@ def test_mnist_trains_evaluates_predicts_and_exports(cli):
     assert hits.mean() == pytest.approx(history[-1]["val_accuracy"])
 
 
+@pytest.mark.slow
 def test_housing_nears_least_squares_and_predicts_from_raw_rows(cli):
     cli("train housing --out run")
     (x, y), (test_x, _) = fnn.data.housing()
@@ -56,6 +57,7 @@ def test_housing_nears_least_squares_and_predicts_from_raw_rows(cli):
     assert_close(np.array([[row["prediction"]] for row in rows]), expected)
 
 
+@pytest.mark.slow
 def test_line_finds_the_least_squares_line(cli):
     cli("train line")
     (x, y), params = fnn.data.line()[0], fnn.load("runs/line/weights.safetensors")["params"]
@@ -75,6 +77,7 @@ def test_an_existing_run_is_replaced_only_when_asked(cli):
     assert Path("run/notes.txt").exists()
 
 
+@pytest.mark.slow
 def test_the_resolved_config_reproduces_the_run(cli):
     cli(f"{SHORT} --set optimizer.name=adam --set train.seed=4")
     assert tomllib.loads(Path("run/config.toml").read_text())["train"]["seed"] == 4
@@ -213,6 +216,7 @@ def test_the_version_names_the_kernels_and_training_says_once_when_they_are_miss
     assert errors.count("they were not built") == (jax.default_backend() == "cpu")
 
 
+@pytest.mark.slow
 def test_a_command_keeps_its_compilations_for_the_next(tmp_path, monkeypatch):
     monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
     command = "-m", "fnn", "train", "line", "--set", "train.epochs=1"

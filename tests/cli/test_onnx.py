@@ -16,9 +16,7 @@ def test_a_table_run_takes_raw_rows_and_inspect_reads_it(cli, tmp_path):
     rows = np.float32(np.random.default_rng(0).normal(size=(60, 2)) * [1000, 0.01] + [5e4, 0])
     lines = (f"{a},{b},{a / 100 + b * 500}\n" for a, b in rows)
     (tmp_path / "t.csv").write_text("big,small,y\n" + "".join(lines))
-    cli(
-        "train table --set data.path=t.csv --set data.target=y --set train.epochs=9 --set model.args.hidden=[8]"
-    )
+    cli("train --data t.csv --target y --set train.epochs=9 --set model.args.hidden=[8]")
     lines = cli("predict runs/table t.csv --json").splitlines()
     expected = np.c_[[json.loads(line)["prediction"] for line in lines]]
     cli("export runs/table t.onnx")

@@ -22,6 +22,7 @@ def write_table(name, **columns):
     Path(name).write_text("".join(",".join(map(str, row)) + "\n" for row in rows))
 
 
+@pytest.mark.slow
 def test_a_regression_reports_predicts_and_exports_in_the_units_of_its_target(cli):
     x = normal(200, 2) * np.float32([1000, 0.01])
     y = 3e5 + x @ [50, -2e6] + 1000 * normal(200)
@@ -45,6 +46,7 @@ def test_a_regression_reports_predicts_and_exports_in_the_units_of_its_target(cl
         cli("eval run")
 
 
+@pytest.mark.slow
 def test_text_labels_are_learnt_and_printed(cli):
     x, y = blobs(300)
     names = np.array(["oak", "élm", "fir\x1b[2J"])[y]
@@ -77,6 +79,7 @@ def test_an_image_folder_trains_with_augmentation_resumes_and_predicts(cli):
     assert first[0] != first[1]
 
 
+@pytest.mark.slow
 def test_arrays_train_alike_from_npz_and_from_mapped_npy(cli):
     x, y = blobs(200)
     np.savez("data.npz", x=x, y=y)
@@ -105,6 +108,7 @@ def objective(model, batch):
 """
 
 
+@pytest.mark.slow
 def test_a_config_names_a_model_and_an_objective_in_the_working_folder(cli, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])
     Path("lab").mkdir()
@@ -119,6 +123,7 @@ def test_a_config_names_a_model_and_an_objective_in_the_working_folder(cli, monk
     assert predictions(cli("eval run --json"), "own") == [7]
 
 
+@pytest.mark.slow
 def test_the_best_epoch_can_be_used_and_old_weights_are_never_passed_off_or_lost(cli):
     write_table("t.csv", a=normal(40), y=normal(41)[1:] ** 2)
     command = f"{TABLE} --set optimizer.learning_rate=0.1 --set train.keep_best=true"
@@ -137,6 +142,7 @@ def test_the_best_epoch_can_be_used_and_old_weights_are_never_passed_off_or_lost
     assert "weights but no checkpoint" in cli(f"{command} --resume", fails=True)
 
 
+@pytest.mark.slow
 def test_fractions_are_not_cut_off_for_a_model_of_whole_numbers(cli):
     np.savez("d.npz", x=np.arange(20).reshape(10, 2), y=normal(10))
     data = "--set data.name=arrays --set data.path=d.npz --set data.inputs=x --set data.target=y"
@@ -158,6 +164,7 @@ def test_results_and_programs_say_which_rows_columns_and_classes_they_mean(cli):
         program(np.ones(2))
 
 
+@pytest.mark.slow
 def test_output_survives_a_terminal_that_is_not_utf8(tmp_path):
     fnn.save(tmp_path / "w", {"猫": np.ones(1)})
     shown = python("-m", "fnn", "inspect", tmp_path / "w", env={"PYTHONIOENCODING": "latin-1"})

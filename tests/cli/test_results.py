@@ -26,7 +26,7 @@ def lines(text):
 
 
 def write_pets(name, count, seed, first=1):
-    """The kind follows from the weight and the fur. The rows are in its order, as their number is."""
+    """The kind follows from the weight and the fur. The rows' numbers give it away."""
     rng = np.random.default_rng(seed)
     kg, fur = rng.normal(size=count).round(2), rng.choice(["short", "long"], count)
     kinds = np.digitize(kg + (fur == "long") + rng.normal(size=count) / 4, [0, 1])
@@ -95,6 +95,7 @@ def test_an_ordinary_table_trains_and_every_command_agrees(cli):
         assert f"accuracy {(guesses == truth).sum() / 91:.4g}" in cli("eval run more.csv")
 
 
+@pytest.mark.slow
 def test_regression_scores_a_warning_and_a_comparison(cli):
     x, y = normal(60), normal(60, seed=1)
     Path("t.csv").write_text("x,y\n" + "".join(f"{a},{b}\n" for a, b in zip(x, y, strict=True)))
@@ -130,14 +131,15 @@ def test_regression_scores_a_warning_and_a_comparison(cli):
     ]
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_an_ensemble_with_class_weights_and_a_schedule_resumes_by_its_folder(cli):
     write_pets("t.csv", 70, 0)
     command = f"train --data t.csv --target kind {SMALL} --set train.class_weights=balanced "
     command += "--set optimizer.schedule.name=cosine --set optimizer.schedule.warmup_steps=2"
     cli(f"{command} --set train.epochs=4 --out whole")
     cli(
-        f"{command} --set train.epochs=4 --out run --set optimizer.schedule.decay_steps=10 --set train.max_steps=5"
+        f"{command} --set train.epochs=4 --out run --set optimizer.schedule.decay_steps=10 "
+        "--set train.max_steps=5"
     )
     assert "--resume" in cli("train run", fails=True)
     cli("train run --resume --set train.max_steps=")
@@ -145,15 +147,16 @@ def test_an_ensemble_with_class_weights_and_a_schedule_resumes_by_its_folder(cli
     rates = [row["learning_rate"] for row in lines(Path("run/metrics.jsonl").read_text())]
     assert rates[-1] == pytest.approx(0.015 * (1 + np.cos(np.pi * 9 / 10)), 1e-4)
 
-    cli("train --data t.csv --target kind --out constant --set data.features=fur --set model.name=linear "
-        "--set data.validation=0 --set train.batch_size=99 --set optimizer.learning_rate=0.2 "
-        "--set train.epochs=150 --set train.class_weights.cat=3")  # fmt: skip
+    keys = "data.features=fur", "model.name=linear", "data.validation=0", "train.batch_size=99"
+    keys += "optimizer.learning_rate=0.2", "train.epochs=150", "train.class_weights.cat=3"
+    cli(f"train --data t.csv --target kind --out constant --set {' --set '.join(keys)}")
     table = fnn.data.read_table("t.csv", "kind", features="fur")
     counts = np.bincount(table.targets[table.inputs[:, 0] == table.inputs[-1, 0]]) * [1, 1, 3]
     shares = lines(cli("predict constant t.csv --json"))[-1]["probabilities"].values()
     assert [*shares] == pytest.approx(counts / counts.sum(), abs=0.01)
 
 
+@pytest.mark.slow
 def test_a_table_run_of_the_first_format_keeps_its_row_number_and_resumes(cli):
     shutil.copytree(ROOT / "tests/fixtures/v1/table", ".", dirs_exist_ok=True)
     expected = lines(Path("predictions.jsonl").read_text())
@@ -163,9 +166,7 @@ def test_a_table_run_of_the_first_format_keeps_its_row_number_and_resumes(cli):
             old["class"],
             pytest.approx(old["probability"], 1e-4),
         )
-    cli(
-        "train table --out run --set data.path=t.csv --set data.target=y --resume --set train.epochs=3"
-    )
+    cli("train table --out run --data t.csv --target y --resume --set train.epochs=3")
     last = lines(Path("run/metrics.jsonl").read_text())[-1]
     assert (last["epoch"], lines(cli("eval run --json"))[0]["loss"]) == (
         3,
@@ -197,7 +198,7 @@ def write_photos(folder, count):
         Image.fromarray(np.uint8(pixels)).save(f"{folder}/{name}/{i}.png")
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_split_folders_train_alike_held_or_streamed(cli):
     for split, count in ("train", 9), ("val", 3), ("test", 2):
         write_photos(f"photos/{split}", count)
@@ -216,7 +217,7 @@ def test_split_folders_train_alike_held_or_streamed(cli):
     assert len(found) == 6
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize("frozen", [True, False])
 def test_a_pretrained_model_is_fine_tuned_with_its_own_preprocessing(frozen, cli):
     inputs = {
@@ -232,7 +233,8 @@ def test_a_pretrained_model_is_fine_tuned_with_its_own_preprocessing(frozen, cli
     Path("hub/config.json").write_text(json.dumps(described))
     write_photos("photos", 5)
     cli(
-        f"train --data photos --out run --set model.pretrained=hub --set train.epochs=1 --set model.freeze_backbone={frozen}"
+        f"train --data photos --out run --set model.pretrained=hub --set train.epochs=1 "
+        f"--set model.freeze_backbone={frozen}"
     )
     files, prepare = sorted(Path("photos").glob("*/*")), fnn.models.preprocessor("hub")
     shutil.rmtree("hub")

@@ -86,6 +86,7 @@ def test_modules_compare_hash_pickle_and_copy_by_value():
     assert Custom(None, n=1) != Custom(None, n=1.0)
 
 
+@pytest.mark.slow
 def test_a_pickle_from_another_process_hashes_like_a_local_module():
     code = "import fnn, pickle; print(pickle.dumps(fnn.models.LeNet()).hex())"
     model = pickle.loads(bytes.fromhex(python("-c", code).stdout))

@@ -140,7 +140,8 @@ def numbered(header, row, count=40):
 
 def test_stray_words_are_refused_in_all_their_columns_at_once(tmp_path):
     def row(i):
-        return f"{'ten' if i == 3 else i / 2},{'unknown' if i % 3 == 1 else i / 4},{['2', '3', '4+'][i % 3]},0.5"
+        a, b = "ten" if i == 3 else i / 2, "unknown" if i % 3 == 1 else i / 4
+        return f"{a},{b},{['2', '3', '4+'][i % 3]},0.5"
 
     with pytest.raises(
         OSError, match=r"(?s)2 columns.*row 5, column 'a' has 'ten'.*row 3, column 'b'"

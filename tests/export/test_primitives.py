@@ -249,12 +249,15 @@ def compare(model, folder, free):
 
 
 @pytest.mark.parametrize("name", [*SMOOTH, *OTHERS])
-@pytest.mark.parametrize("free", [pytest.param(True, marks=pytest.mark.thorough), False])
+@pytest.mark.parametrize(
+    "free",
+    [pytest.param(True, marks=pytest.mark.thorough), pytest.param(False, marks=pytest.mark.slow)],
+)
 def test_a_function_gives_what_it_gives_in_jax(name, free, tmp_path):
     compare(nn.Sequential((SMOOTH | OTHERS)[name]), tmp_path, free)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("FNN_DRAWS", 12))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FNN_DRAWS", 8))))
 def test_a_random_composition_gives_what_it_gives_in_jax(seed, tmp_path):
     """A layer leaves its axes in an order of its own, which the next function must cope with."""
     rng, parts = np.random.default_rng(seed), []

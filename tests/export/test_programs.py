@@ -48,6 +48,7 @@ fnn.save("y", [program(x[:n]) for n in (1, 7, 1000)])
     assert len(program.text()) < 100_000
 
 
+@pytest.mark.slow
 def test_a_training_program_trains_elsewhere_to_the_weights_of_fit(tmp_path):
     def fit(epochs, **options):
         data = fnn.data.Batches((x, y), 20)

@@ -152,6 +152,7 @@ def test_transforms_agree_with_eager_calls_and_finite_differences(layer, shape, 
 
 
 @EACH
+@pytest.mark.thorough
 def test_bfloat16_pickle_files_and_export(layer, shape, wrong, tmp_path):
     (params, x), buffers = setup(layer, shape), layer.init_buffers()
     mixed = fnn.with_precision(layer, compute=jnp.bfloat16, output=jnp.bfloat16)
@@ -207,9 +208,9 @@ def with_parameters(layer, shape):
     return nn.Sequential(nn.Linear(4, 4), layer), normal(rows, *shape[1:])
 
 
-@pytest.mark.parametrize("compute", ["bfloat16", pytest.param("float16", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("compute", ["bfloat16", "float16"])
 @EACH
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_half_precision_sums_gradients_over_30000_positions(layer, shape, wrong, compute):
     model, x = with_parameters(layer, shape)
     params = setup(model, shape)[0]
@@ -232,7 +233,7 @@ def test_half_precision_sums_gradients_over_30000_positions(layer, shape, wrong,
 
 
 @EACH
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_float64_goes_through_no_float32(layer, shape, wrong):
     params, x = setup(layer, shape)
     buffers = jax.tree.map(lambda leaf: np.float32(leaf + 0.3), layer.init_buffers())

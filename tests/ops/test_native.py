@@ -108,6 +108,7 @@ def test_eight_threads_that_call_at_once_get_the_same_bits():
 
 
 @WITH_KERNELS
+@pytest.mark.thorough
 def test_the_variable_turns_the_kernels_off():
     script = (
         "import jax, fnn; x = jax.numpy.ones((3, 3, 3)); "

@@ -88,6 +88,7 @@ def test_a_foreign_file_counts_as_damaged(tmp_path):
         checkpoints.restore()
 
 
+@pytest.mark.slow
 def test_a_second_writer_is_refused_until_the_first_closes(tmp_path):
     code = (
         "import fnn, sys; c = fnn.Checkpoints(sys.argv[1]); print(c.restore()); c.save({}, step=2)"

@@ -77,6 +77,7 @@ def test_version_1_exports_with_free_axes_open():
     assert y.tolist() == [[[12], [12]]]
 
 
+@pytest.mark.slow
 def test_a_version_1_run_folder_evaluates_and_resumes(tmp_path):
     run = shutil.copytree(V1 / "run", tmp_path / "run")
     last = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])

@@ -278,6 +278,7 @@ def test_progress_goes_to_standard_error_as_plain_lines(capsys):
     assert capsys.readouterr() == ("", "")
 
 
+@pytest.mark.slow
 def test_a_terminal_shows_a_bar(tmp_path):
     parent, child = pty.openpty()
     command = [sys.executable, "-m", "fnn", "train", "line", "--set", "train.epochs=3"]

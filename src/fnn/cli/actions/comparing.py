@@ -13,7 +13,7 @@ from fnn.core.errors import FileError
 
 
 def comparison(paths: Sequence[Path]) -> list[dict[str, Any]]:
-    """For each run, the scores of the weights that its commands use, and the settings that differ."""
+    """For each run, the scores of the weights that it uses, and the settings that differ."""
     folders = [*map(RunFolder, paths)]
     settings = [config.flat(folder.config().model_dump(exclude_none=True)) for folder in folders]
     keys = dict.fromkeys(key for each in settings for key in each)

@@ -116,7 +116,7 @@ def _of_classes(logits: NDArray[Any], y: NDArray[Any], classes: Sequence[str]) -
 
 
 def _auc(logits: NDArray[Any], y: NDArray[Any]) -> float:
-    """The mean, over classes that occur, of the chance that an example of one outranks another."""
+    """The mean over classes of the chance that an example of one outranks another example."""
     areas = []
     for label, shares in enumerate(probabilities(logits).T):
         own, others = shares[y == label], np.sort(shares[y != label])

@@ -53,7 +53,7 @@ class Cells:
         return [*self.database.execute(query, parameters).fetchnumpy().values()]
 
     def cast(self, columns: Sequence[int]) -> list[NDArray[Any]]:
-        """The cells that are numbers as programs write them, or NaN. A column of text is all NaN."""
+        """The cells that are numbers as programs write them, or NaN. Text columns are all NaN."""
         for i in {*columns} - self._casts.keys():
             self._casts[i] = np.full(len(self.records), np.nan)
             # A cast that fails is slow, and `Texts` finds whatever numbers this passes over.
@@ -78,7 +78,7 @@ class Cells:
         return np.sort(dropped)
 
     def find(self, names: Sequence[str]) -> list[int]:
-        """The position of each column. Letter case counts only where two names differ in no more."""
+        """The position of each column. Letter case counts where two names differ in no more."""
         places: dict[str, list[int]] = {}
         for i, name in enumerate(self.header):
             places.setdefault(key_of(name), []).append(i)

@@ -18,7 +18,7 @@ _BLANK = r"[\s,;|]*"
 
 
 class Header(NamedTuple):
-    """`likeness` ranks the rows that might be the header. So many `lines` and `rows` are above it."""
+    """`likeness` ranks the candidates for a header. So many `lines` and `rows` are above it."""
 
     likeness: tuple[int, bool, int]
     delimiter: str

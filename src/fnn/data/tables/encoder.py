@@ -51,9 +51,9 @@ class TableEncoder:
     """How a table's columns become a model's inputs, as `read_table` learned from its rows.
 
     It comes from `read_table` or `load`; the constructor is not public. It works in two steps.
-    `read` gives one code for each cell: a number as it is, a boolean as 0 or 1, a date as days since
-    1970, a category as its position, and a missing cell as NaN. Calling the encoder turns codes
-    into `features`, in NumPy or under `jax.jit`.
+    `read` gives one code for each cell: a number as it is, a boolean as 0 or 1, a date as days
+    since 1970, a category as its position, and a missing cell as NaN. Calling the encoder turns
+    codes into `features`, in NumPy or under `jax.jit`.
 
     >>> _ = (folder / "pets.csv").write_text("kg,fur,age\\n4,short,2.5\\n,long,3\\n8,short,1\\n")
     >>> encoder = fnn.data.read_table(folder / "pets.csv", "age").encoder

@@ -74,7 +74,7 @@ def _read(
 
 
 def _decode(source: Any, encoding: str | None, copy: Path) -> int:
-    """Write the text as DuckDB takes it, in UTF-8 with one kind of line end, and count its lines."""
+    """Write the text as DuckDB takes it, in UTF-8 with one kind of line end. Count its lines."""
     try:
         text = io.TextIOWrapper(source, encoding or "utf-8")
     except LookupError:

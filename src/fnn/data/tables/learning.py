@@ -39,7 +39,7 @@ def kind_of(texts: Texts) -> Kind | None:
 
 
 def is_free_text(texts: Texts) -> bool:
-    """Or an identifier: either way, its values hardly repeat. A sample tells that of a long column."""
+    """Or an identifier: either way, its values hardly repeat."""
     if texts.is_plain or kind_of(sample := texts.sample()) != "category":
         return False
     present, different = sample.count()

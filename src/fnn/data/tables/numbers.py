@@ -18,7 +18,7 @@ _SAY_SO = "say which mark is decimal (in a config, with data.decimal)"
 
 
 def _fits(digits: str, mark: Mark) -> str:
-    """Whether `digits` are a number with this decimal mark. India groups in twos, after the first."""
+    """Whether `digits` are a number with this decimal mark. India also groups in twos."""
     group = f"[{_OTHER[mark]} '']"
     whole = rf"\d+|[1-9]\d{{0,2}}({group}\d{{3}})+|[1-9]\d?({group}\d\d)+{group}\d{{3}}"
     return rf"coalesce(regexp_full_match({digits}, '({whole})([{mark}]\d*)?|[{mark}]\d+'), false)"
@@ -68,8 +68,8 @@ def values(texts: Texts, mark: Mark) -> NDArray[Any]:
         _check_units(texts)
         digits = f"replace(translate(digits, '{_OTHER[mark]} ''', ''), ',', '.')"
         sign = r"if(regexp_matches(signed, '^[^\d.,]*-'), -1, 1)"
-        size = f"TRY_CAST({digits} || parts.exponent AS DOUBLE) / if(signed LIKE '%\\%' ESCAPE '\\', 100, 1)"
-        found = texts.each(f"{sign} * {size}")
+        size = f"TRY_CAST({digits} || parts.exponent AS DOUBLE)"
+        found = texts.each(f"{sign} * {size} / if(ends_with(signed, '%'), 100, 1)")
     if (large := abs(found) > _LARGEST).any():
         place = texts.place(f"id = {texts.ids[large.argmax()]}")
         raise ValueError(f"{place}, which is too large for float32")
@@ -93,10 +93,10 @@ def _first(columns: Sequence[Texts], mark: Mark, *, settling: bool) -> tuple[Tex
     """
 
     def condition(digits: str) -> str:
-        other = _fits(digits, _OTHER[mark])
-        return f"{_fits(digits, mark)} AND " + (
-            f"NOT {other}" if settling else f"{other} AND contains({digits}, '{mark}')"
-        )
+        own, other = _fits(digits, mark), _fits(digits, _OTHER[mark])
+        if settling:
+            return f"{own} AND NOT {other}"
+        return f"{own} AND {other} AND contains({digits}, '{mark}')"
 
     for texts in columns:
         if not texts.is_plain:
@@ -128,8 +128,8 @@ def _doubtfully(columns: Sequence[Texts], mark: Mark) -> Mark:
         marked = _first([texts], mark, settling=False)
         if marked and texts.count(r"regexp_full_match(digits, '\d{3}')")[0]:
             warnings.warn(
-                f"{_place(marked)}, whose {_NAMES[mark]} is read as decimal. If it marks thousands, "
-                f"{_SAY_SO}.",
+                f"{_place(marked)}, whose {_NAMES[mark]} is read as decimal. If it marks "
+                f"thousands, {_SAY_SO}.",
                 stacklevel=1,
             )
             break

@@ -11,20 +11,8 @@ from fnn.data.tables.cells import Cells
 
 # In lower case. "None" may be a category, but then a missing cell is one too.
 MISSING = (
-    "",
-    "na",
-    "n/a",
-    "#n/a",
-    "<na>",
-    "nan",
-    "nat",
-    "null",
-    "none",
-    "?",
-    "-",
-    "--",
-    ".",
-    "\\n",
+    *("", "?", "-", "--", ".", "\\n"),
+    *("na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none"),
 )
 _SAMPLE = 20_000
 _CURRENCY = "[$€£¥₹]"
@@ -55,17 +43,17 @@ class Texts:
 
     @functools.cached_property
     def is_plain(self) -> bool:
-        """Whether all cells are numbers as programs write them, or missing. That needs no `table`."""
+        """Whether each cell is missing, or a number as programs write it. It needs no `table`."""
         if self._own_missing or np.isinf(self.cast).any() or np.isnan(self.cast).all():
             return False
         if not (gaps := np.isnan(self.cast).sum()):
             return True
         cell = f"coalesce(c{self.index}, '')"
         is_missing = f"if(strlen({cell}) < 9, list_contains(?, lower(trim({cell}))), false)"
-        return bool(
-            gaps
-            == self.cells.first(f"SELECT count(*) FROM cells WHERE {is_missing}", self._missing)[0]
+        (missing,) = self.cells.first(
+            f"SELECT count(*) FROM cells WHERE {is_missing}", self._missing
         )
+        return bool(gaps == missing)
 
     @functools.cached_property
     def table(self) -> str:
