@@ -39,6 +39,30 @@ def test_sizes_that_take_another_path_are_refused_with_a_warning(kind):
 
 
 @BOTH
+def test_a_branch_on_a_remainder_is_caught(kind):
+    def padded_mean(x):
+        return (jnp.pad(x, [(0, 0), (0, 4 - x.shape[1] % 4)]) if x.shape[1] % 4 else x).mean(1)
+
+    with pytest.raises(ValueError, match="differs from the model on batch 2, t 4"):
+        kind(nn.Sequential(padded_mean), {}, normal(2, 9), free_axes={1: "t"})
+
+
+@pytest.mark.slow
+def test_a_language_models_objective_takes_any_length():
+    def objective(model, tokens):
+        return {"loss": fnn.losses.cross_entropy(model(tokens[:, :-1]), tokens[:, 1:])}
+
+    model, tokens = (
+        fnn.models.GPT2(9, context=8, width=4, depth=1, heads=2),
+        np.eye(3, 7, dtype=int),
+    )
+    program = export.training(model, objective, optax.sgd(0.1), tokens[:, :4], free_axes={1: "t"})
+    state = program.startup(0)
+    expected = objective(lambda x: model.apply(state.params, x), tokens)["loss"].mean()
+    assert_close(program.main(state, tokens)[1]["loss"], expected)
+
+
+@BOTH
 def test_an_axis_can_be_a_multiple(kind):
     model = nn.Sequential(lambda x: x + nn.Upsample(4)(nn.AvgPool1d(4)(x)))
     with pytest.raises(ValueError, match=r"not every size of 'batch' and 'n'.*'8\*n'"):

@@ -100,8 +100,11 @@ def test_a_text_model_takes_a_mask_at_any_length(model, tmp_path):
     assert_close(program(tokens, mask=mask), expected)
     assert saved.counts["Softmax"] == 2
     assert saved.counts["LayerNormalization"] + saved.counts["RMSNormalization"] == 5
-    tokens[0, 0] = 2**32 + 3  # which would wrap around to a valid id
+    tokens[0, 0] = 19
     assert np.isnan(saved(tokens=tokens, mask=mask)[0][0]).any()
+    tokens[0, 0] = 2**32 + 3  # which would wrap around to a valid id
+    with pytest.raises(Exception, match="tokens must have .*values that fit int32"):
+        saved(tokens=tokens, mask=mask)
 
 
 @pytest.mark.thorough
@@ -177,6 +180,50 @@ def test_names_come_from_the_signature_and_the_result_and_metadata_is_saved(tmp_
     assert "right/weight" not in str(Saved(renamed, tmp_path).proto)
     with pytest.raises(ValueError, match="names that all differ"):
         export.onnx(model, params, example, input_names=["hidden", "b"], **options)
+
+
+def test_output_names_go_with_the_outputs_that_they_are_meant_for(tmp_path):
+    def named(**options):
+        session = Saved(export.onnx(model, {}, x, **options), tmp_path).session
+        names = [output.name for output in session.get_outputs()]
+        return dict(zip(names, map(np.ndarray.item, session.run(names, {"x": x})), strict=True))
+
+    model, x = nn.Sequential(lambda x: {"scores": x + 1, "boxes": x - 1}), np.zeros((1, 1), "f4")
+    assert named(output_names=["scores", "boxes"]) == {"scores": 1, "boxes": -1}
+    assert named(output_names={"scores": "a"}) == {"a": 1, "boxes": -1}
+    assert named(outputs=["scores", "boxes"], output_names=["a", "b"]) == {"a": 1, "b": -1}
+    with pytest.raises(ValueError, match="a dict has no order"):
+        named(output_names=["a", "b"])
+
+
+@pytest.mark.thorough
+def test_one_file_fills_a_cache_and_then_takes_single_tokens(tmp_path):
+    model = fnn.models.GPT2(19, context=12, width=8, depth=1, heads=2)
+    (params, _), (tokens, _) = random_weights(model), tokens_and_mask(2, 6)
+    cache, free = model.init_cache(2, 8), {"tokens": {1: "time"}}
+    exported = export.onnx(model, params, (tokens, cache), method="decode", free_axes=free)
+    logits, _ = exported(tokens[:, 5:], exported(tokens[:, :5], cache)[1])
+    assert_close(logits, model.apply(params, tokens)[:, -1], 1e-4)
+
+
+@pytest.mark.slow
+def test_greedy_generation_exports_whole():
+    model = fnn.models.GPT2(19, context=32, width=8, depth=1, heads=2)
+    (params, _), (tokens, _) = random_weights(model), tokens_and_mask(3, 6)
+
+    def generate(tokens):
+        return fnn.models.generate(model, params, tokens, 4)
+
+    assert_same([export.onnx(nn.Sequential(generate), {}, tokens[:1])(tokens)], generate(tokens))
+
+
+@pytest.mark.thorough
+def test_int8_attention_takes_left_padding():
+    model, x = nn.MultiHeadAttention(32, 2, causal=True), normal(2, 40, 32)
+    params, real = model.init(KEY), np.arange(40) >= np.c_[[3, 0]]
+    exported = export.onnx(model, params, x, keywords={"key_mask": real})
+    small = exported.quantized([{"x": x, "key_mask": real}])
+    assert_close(small(x=x, key_mask=real), model.apply(params, x, key_mask=real), 0.05)
 
 
 def test_half_precision_becomes_float32(tmp_path):

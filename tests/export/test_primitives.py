@@ -133,6 +133,10 @@ OTHERS = {
         f(jnp.log(x + 1), 1) for f in (jnp.max, jnp.min, jnp.argmax, jnp.argmin, jnp.argsort)
     ],
     "NaN in a window": lambda x: fnn.ops.max_pool(jnp.log(x + 1.5), 2, padding=1),
+    "a window of minus infinity": lambda x: fnn.ops.max_pool(jnp.log(jax.nn.relu(x)), 2),
+    "NaN in a segment": lambda x: jax.ops.segment_max(
+        jnp.log(x[0, :, 0] + 1), ints(x[0, :, 1]) % 2, 2
+    ),
     "ties": lambda x: (
         jnp.argsort(jnp.round(x), 1),
         jnp.argsort(ints(x) % 3, descending=True),

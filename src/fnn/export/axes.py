@@ -29,6 +29,7 @@ _LONGEST = 2**21  # a model's own limit is looked for up to here
 _COMPARISON = re.compile(r"comparison '([^']*)' ([<>]=?) '([^']*)' is inconclusive")
 _EXTREME = re.compile(r"\b(?:min|max)\(([^(),]+), ([^(),]+)\)")
 _COMPARE = {"<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.greater_equal}
+_MULTIPLES = " If an axis must be a multiple, say so, as in free_axes={1: '8*n'}."
 _OPPOSITE = {"<": ">=", "<=": ">", ">": "<=", ">=": "<"}
 
 
@@ -39,6 +40,7 @@ class Axes:
     shapes: dict[str, tuple[int | str, ...]]
     sizes: dict[str, int]
     bounds: Bounds = dataclasses.field(default_factory=dict)
+    facts: tuple[str, ...] = ()  # which hold for all these sizes, and which JAX cannot prove
 
     @classmethod
     def of(cls, arguments: Tree, names: Mapping[str, str], free_axes: FreeAxes | None) -> "Axes":
@@ -94,7 +96,7 @@ class Axes:
                 result = trace(axes.abstract(arguments))
                 break
             except Exception as error:
-                if (narrower := axes._narrowed(str(error))) is None:
+                if (narrower := axes._narrowed(str(error)) or axes._told(str(error))) is None:
                     axes._explain(error, model, arguments)
                     raise
                 axes = narrower
@@ -104,7 +106,7 @@ class Axes:
     def _symbols(self) -> dict[str, Any]:
         rules = [f"{name} >= {low}" for name, (low, _) in self.bounds.items()]
         rules += [f"{name} <= {high}" for name, (_, high) in self.bounds.items() if high]
-        scope = jax.export.SymbolicScope(rules)
+        scope = jax.export.SymbolicScope([*rules, *self.facts])
         return {name: jax.export.symbolic_shape(name, scope=scope)[0] for name in self.sizes}
 
     def _narrowed(self, message: str) -> "Axes | None":
@@ -125,9 +127,21 @@ class Axes:
                     return dataclasses.replace(self, bounds={**self.bounds, **bounds})
         return None
 
+    def _told(self, message: str) -> "Axes | None":
+        """JAX may doubt that a product of sizes, such as `batch*time - batch`, is not negative."""
+        for size, sign, bound in _COMPARISON.findall(message):
+            fact = f"{size} >= 0"
+            if (sign, bound) not in ((">=", "0"), ("<", "0")) or fact in self.facts:
+                continue
+            names = sorted(names_in(size))
+            tried = np.meshgrid(*(np.geomspace(*self.range(n), 16).astype(int) for n in names))
+            if np.all(evaluate(size, dict(zip(names, np.array(tried, float), strict=True))) >= 0):
+                return dataclasses.replace(self, facts=(*self.facts, fact))
+        return None
+
     def _explain(self, error: Exception, model: Callable[[Tree], Tree], arguments: Tree) -> None:
         """Raise a better error, if a free size is the cause of this one."""
-        cause = str(error).partition("\nThis error arises")[0]
+        cause = str(error).partition("\n")[0]
         layers = [n[9:] for n in getattr(error, "__notes__", ()) if n.startswith("in layer ")]
         free = " and ".join(repr(name) for name in self.sizes)
         if isinstance(error, TypeError) and "_DimExpr" in cause:
@@ -137,8 +151,8 @@ class Axes:
             )
         elif self.sizes.keys() - {BATCH} and _takes(model, self.abstract(arguments, self.sizes)):
             message = (
-                f"the model takes the example, but not every size of {free}: {cause.rstrip('.')}. "
-                "If an axis must be a multiple, say so, as in free_axes={1: '8*n'}."
+                f"the model takes the example, but not every size of {free}: {cause.rstrip('.')}."
+                + (_MULTIPLES if re.search(r"floordiv|mod\(|divide evenly", cause) else "")
             )
         elif isinstance(error, jax.errors.InconclusiveDimensionOperation):
             message = f"the model does not work for every batch size: {cause}"
@@ -164,7 +178,7 @@ def sizes_of(
     """The size of each free axis in the first of `arrays` that has it. It must be allowed."""
     sizes: dict[str, int] = {}
     for path, shape in shapes.items():
-        given = np.shape(arrays.get(path, ()))
+        given = np.shape(arrays.get(path, 0))
         for axis, factor, name in free_in(shape):
             if name in sizes or axis >= len(given) or (axis and len(given) != len(shape)):
                 continue

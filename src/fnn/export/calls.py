@@ -10,11 +10,13 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
+from fnn.core import fields
 from fnn.core.context import Buffers, Context, Params
 from fnn.core.dtypes import check_integers
 from fnn.core.errors import ArgumentError, suggestion
 from fnn.core.module import Module, bind_and_run
 from fnn.core.paths import Tree, flatten, join
+from fnn.core.rewriting import modules
 from fnn.core.taps import Taps
 from fnn.files import PathLike
 from fnn.optim import averaging
@@ -51,6 +53,14 @@ class Call:
         if self.outputs is None or taps is None:
             return result
         return _named(self.outputs, result, taps.by_path())
+
+    @property
+    def has_own_code(self) -> bool:
+        """Whether any layer or function in it is the user's."""
+        layers = [layer for _, layer in modules(self.model)]
+        attributes = [item for layer in layers for _, item in fields.walk(vars(layer))]
+        code = [*map(type, layers), *filter(callable, [self.method, *attributes])]
+        return not all(str(getattr(x, "__module__", "")).startswith(("fnn.", "jax.")) for x in code)
 
     def names(self, arguments: Tree, given: Sequence[str] | None = None) -> dict[str, str]:
         """For the path of each input, a name: that of its parameter, and its path within that."""

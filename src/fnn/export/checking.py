@@ -5,6 +5,8 @@ another branch than its model.
 """
 
 import dataclasses
+import itertools
+import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -19,6 +21,9 @@ from fnn.core.paths import Tree, describe, flatten, refill
 from fnn.export.axes import BATCH, Axes, shape_at
 
 _ADVICE = "Does the model branch on the batch size, or another free one? Those equal no number."
+# Powers of two, and multiples of the other small numbers. Tracing at a size costs little.
+_ROUND_SIZES = 4, 8, 16, 32, 60, 64, 128, 224, 256, 512
+_MAX_CHECKED = 2**20  # elements of an input
 
 
 class Difference(NamedTuple):
@@ -32,13 +37,15 @@ class Difference(NamedTuple):
 class Twins:
     """Two functions of one tree. `compared` picks their outputs by path.
 
-    A `strict` check raises for every size. Otherwise only the example and other lengths do.
+    A `strict` check raises for every size. Otherwise only the example and other lengths do. Code
+    that `may_branch` on a size is tried at many, which fnn's own layers need not be.
     """
 
     subject: str
     exported: Callable[[Tree], Tree]
     original: Callable[[Tree], Tree]
     half_precision: bool
+    may_branch: bool
     strict: bool = False
     compared: Callable[[str], bool] = lambda path: True
 
@@ -53,16 +60,41 @@ class Twins:
         ):  # it asks for a kernel that this machine lacks, and the export does not
             return
         self._report("the example", self._difference(arguments), True)
-        for sizes in _other_sizes(axes, self.strict):
-            resized = _resized(arguments, axes, sizes)
-            try:
-                jax.eval_shape(self.original, resized)
-            except (Error, TypeError, ValueError, AssertionError):  # the model takes no such size
+        for sizes in itertools.chain(
+            _other_sizes(axes, self.strict), self._odd_sizes(arguments, axes)
+        ):
+            if self._outline(axes.abstract(arguments, sizes)) is None:
                 continue
             place = ", ".join(f"{name} {size}" for name, size in sizes.items())
             batch_alone = sizes == {BATCH: 1}
-            place = "a batch of one" if batch_alone else place
-            self._report(place, self._difference(resized), self.strict or not batch_alone)
+            found = self._difference(_resized(arguments, axes, sizes))
+            self._report(
+                "a batch of one" if batch_alone else place, found, self.strict or not batch_alone
+            )
+
+    def _odd_sizes(self, arguments: Tree, axes: Axes) -> Iterator[dict[str, int]]:
+        """Round sizes at which the model takes a new path, as after `if length % 4`."""
+        if not (self.may_branch and axes.sizes.keys() - {BATCH}):
+            return
+        seen = {None, self._outline(axes.abstract(arguments, axes.sizes))}
+        for size in _ROUND_SIZES:
+            sizes = {name: int(np.clip(size, *axes.range(name))) for name in axes.sizes}
+            sizes |= {BATCH: min(axes.sizes[BATCH], 2)} if BATCH in sizes else {}
+            if (
+                max(math.prod(shape_at(shape, sizes)) for shape in axes.shapes.values())
+                > _MAX_CHECKED
+            ):
+                return
+            if (outline := self._outline(axes.abstract(arguments, sizes))) not in seen:
+                seen.add(outline)
+                yield sizes
+
+    def _outline(self, arguments: Tree) -> tuple[str, ...] | None:
+        """The model's primitives in order, or None if it takes no such sizes."""
+        try:
+            return tuple(_primitives(jax.jit(self.original).trace(arguments).jaxpr))
+        except (Error, TypeError, ValueError, AssertionError):
+            return None
 
     def _report(self, place: str, found: Difference | None, raises: bool) -> None:
         if found is None:
@@ -116,6 +148,15 @@ def _other_sizes(axes: Axes, strict: bool) -> Iterator[dict[str, int]]:
         other[BATCH] = 2 if axes.sizes[BATCH] == 3 else 3
     if other.keys() - {BATCH} or (strict and least == axes.sizes != other):
         yield other
+
+
+def _primitives(jaxpr: Any) -> Iterator[str]:
+    from jax.extend.core import jaxprs_in_params  # slow to import
+
+    for equation in jaxpr.eqns:
+        yield equation.primitive.name
+        for inner in jaxprs_in_params(equation.params):
+            yield from _primitives(inner)
 
 
 def _resized(arguments: Tree, axes: Axes, sizes: Mapping[str, int]) -> Tree:

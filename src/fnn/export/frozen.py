@@ -79,5 +79,5 @@ def inference(
     def whole(given: Tree) -> Any:
         return call({**given, "weights": refill(weights, flatten(given["weights"]))})
 
-    function.check(whole, {**arguments, "weights": kept}, axes)
+    function.check(whole, {**arguments, "weights": kept}, axes, call.has_own_code)
     return FrozenProgram({"main": function}, kept)

@@ -81,11 +81,14 @@ class Function:
         original: Callable[[Tree], Tree],
         arguments: Tree,
         axes: Axes,
+        may_branch: bool,
         compared: Callable[[str], bool] = lambda path: True,
     ) -> None:
         if jax.export.default_export_platform() in PLATFORMS:
             half = any(name in self.text for name in ("f16>", "f8E"))
-            Twins("the program", self, original, half, compared=compared).check(arguments, axes)
+            Twins("the program", self, original, half, may_branch, compared=compared).check(
+                arguments, axes
+            )
 
     def __call__(self, arguments: Tree) -> Tree:
         leaves = self._checked(arguments)

@@ -16,7 +16,7 @@ import numpy as np
 from fnn.core.context import Buffers, Params
 from fnn.core.errors import ArgumentError, ExtraError, ShapeError
 from fnn.core.module import Module
-from fnn.core.paths import Tree, check_leaves, describe, flatten
+from fnn.core.paths import Tree, check_leaves, flatten, join
 from fnn.core.rewriting import modules
 from fnn.export.axes import Axes, FreeAxes, shape_at, sizes_of
 from fnn.export.calls import Call, Method, arguments_of
@@ -68,7 +68,7 @@ class OnnxModel:
         files.write(self._model, path)
 
     def quantized(self, batches: Iterable[Tree]) -> "OnnxModel":
-        """A copy whose products and convolutions are in 8-bit integers: a quarter of the size.
+        """A copy whose products and convolutions are in 8-bit integers.
 
         Its results differ from the model's, so measure it on held-out data.
 
@@ -82,7 +82,7 @@ class OnnxModel:
         """
         from fnn.export.to_onnx.quantization import quantize
 
-        feeds = [*map(self._calibration_feed, batches)]
+        feeds = [*map(self._calibration_feed, [batches] if hasattr(batches, "shape") else batches)]
         if not feeds or not all(np.isfinite(x).all() for feed in feeds for x in feed.values()):
             raise ArgumentError("quantizing needs at least one batch, and finite inputs")
         copy = OnnxModel(quantize(self._model, feeds), self._interface)
@@ -103,7 +103,9 @@ class OnnxModel:
 
     def _feed(self, inputs: Tree, keywords: Tree) -> dict[str, Any]:
         leaves, names = flatten({"inputs": inputs, "keywords": keywords}), self._interface.inputs
-        return self._checked({names.get(path, path): leaf for path, leaf in leaves.items()})
+        return self._checked(
+            {names.get(path, path.removeprefix("keywords/")): leaf for path, leaf in leaves.items()}
+        )
 
     def _checked(self, given: Mapping[str, Any]) -> dict[str, Any]:
         interface, feed = self._interface, {name: np.asarray(x) for name, x in given.items()}
@@ -132,7 +134,7 @@ def onnx(
     keywords: Mapping[str, Tree] | None = None,
     method: Method = "__call__",
     input_names: Sequence[str] | None = None,
-    output_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | Mapping[str, str] | None = None,
 ) -> OnnxModel:
     """Translate `model` to ONNX, with a free batch size, and check the result in ONNX Runtime.
 
@@ -149,8 +151,8 @@ def onnx(
         keywords: Examples of the inputs that go by keyword, such as `{"mask": mask}`.
         method: What to call: a method's name, or a function `(model, *inputs, **keywords)`.
         input_names: One for each positional input. By default, those in the method's signature.
-        output_names: One for each array of the result. By default, "output" for a single array, a
-            dict's keys, or "output_0" and so on.
+        output_names: By default "output" for a single array, a dict's keys, or "output_0" and so
+            on. Give new names by those, or as a list in the order of a tuple or of `outputs`.
 
     Returns:
         The ONNX model, to save.
@@ -174,7 +176,7 @@ def onnx(
     axes = Axes.of(arguments, names, free_axes)
     (jaxpr, result), axes = axes.traced(functools.partial(building.trace, call), call, arguments)
     inputs = {path: _identifier(name) for path, name in names.items()}
-    results = _output_names(result, _listed(output_names))
+    results = _output_names(result, output_names, _listed(outputs))
     _check_names([*inputs.values(), *results])
     layers = {path: type(layer).__name__ for path, layer in reversed([*modules(model)])}
     graph = building.build(jaxpr, arguments, axes, inputs, results, layers)
@@ -187,7 +189,7 @@ def onnx(
             raise ShapeError(f"ONNX Runtime cannot run this model: {error}") from error
 
     half = bool(re.search(r"\bb?f16\[", str(jaxpr)))
-    Twins("the ONNX model", run, call, half, strict=True).check(arguments, axes)
+    Twins("the ONNX model", run, call, half, call.has_own_code, strict=True).check(arguments, axes)
     vars(exported).pop("_session", None)  # which holds a copy of the weights
     return exported
 
@@ -228,16 +230,37 @@ def _identifier(path: str) -> str:
     return path.replace("/", "_")
 
 
-def _output_names(result: Tree, given: Sequence[str] | None) -> Sequence[str]:
-    paths = [*flatten(result)]
+def _output_names(result: Tree, given: Any, chosen: Sequence[str] | None) -> Sequence[str]:
+    """In JAX's order, which for a dict is that of its sorted keys."""
+    paths = flatten(result)
     if not paths:
         raise ArgumentError("the model returns no array")
-    if given is None:
-        return [_identifier(p if p[:1].isalpha() else f"output/{p}".rstrip("/")) for p in paths]
-    if len(given) != len(paths):
-        types = jax.tree.map(describe, result)
-        raise ArgumentError(f"expected a name for each array of {types}; got {given}")
-    return given
+    usual = [_identifier(p if p[:1].isalpha() else f"output/{p}".rstrip("/")) for p in paths]
+    if not isinstance(given := _listed(given) or {}, Mapping):
+        if len(given) != len(paths):
+            raise ArgumentError(f"expected a name for each of the outputs {usual}; got {given}")
+        order = _in_order({key: result[key] for key in chosen} if chosen else result, bool(chosen))
+        if order is None and {*given} != {*usual}:
+            raise ArgumentError(f"a dict has no order, so give output_names as a dict from {usual}")
+        given = (
+            {}
+            if order is None
+            else {
+                usual[[*paths].index(path)]: name for path, name in zip(order, given, strict=True)
+            }
+        )
+    for name in given.keys() - {*usual}:
+        raise ArgumentError(f"output_names renames {name!r}, which is none of {usual}")
+    return [given.get(name, name) for name in usual]
+
+
+def _in_order(result: Tree, is_ordered: bool) -> list[str] | None:
+    """The paths of the arrays as the user would list them, or None if a dict leaves that open."""
+    parts = result if is_ordered else {"": result}
+    nodes = jax.tree.leaves([*parts.values()], is_leaf=lambda node: isinstance(node, Mapping))
+    if any(isinstance(node, Mapping) and len(flatten(node)) > 1 for node in nodes):
+        return None
+    return [join(key, path) for key, part in parts.items() for path in flatten(part)]
 
 
 def _check_names(names: Sequence[str]) -> None:

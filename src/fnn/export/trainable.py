@@ -92,7 +92,7 @@ def training(
     step, axes = Function.lower_freely(main, arguments, axes, "step")
     # An update is no measure of a difference: Adam makes a whole step of rounding noise.
     given = {"state": jax.jit(startup)(seed), "batch": batch}
-    step.check(main, given, axes, lambda path: path.startswith("metrics/"))
+    step.check(main, given, axes, True, lambda path: path.startswith("metrics/"))
     return TrainingProgram({"startup": Function.lower(startup, seed, "startup"), "main": step}, {})
 
 

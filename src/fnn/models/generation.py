@@ -155,7 +155,7 @@ def _count(model: Any, name: str) -> int | None:
 @functools.partial(jax.jit, static_argnames=("model", "room"))
 def _begin(model: Any, job: _Job, tokens: jax.Array, real: jax.Array, room: int) -> _Progress:
     """Read the prompts, and choose the first tokens."""
-    batch = len(tokens)
+    batch = tokens.shape[0]
     if hasattr(model, "begin"):
         tokens, cache = _run(model, job, lambda m: m.begin(tokens, room, mask=real))
         real = jnp.ones(tokens.shape, bool)
@@ -184,7 +184,7 @@ def _extend(job: _Job, now: _Progress, logits: jax.Array) -> _Progress:
     return _Progress(
         now.cache,
         now.tokens.at[:, now.step].set(token),
-        None if now.seen is None else now.seen.at[jnp.arange(len(token)), token].set(True),
+        None if now.seen is None else now.seen.at[jnp.arange(token.shape[0]), token].set(True),
         now.lengths + ~now.ended,
         now.ended | (token[:, None] == job.stop).any(1),
         now.step + 1,

@@ -35,7 +35,7 @@ def read(prompt: Any, mask: Any, vocabulary: int | None) -> tuple[Any, Any]:
             "expected a prompt of token ids, (batch, length), or a list of them; "
             f"got {describe(tokens)}"
         )
-    mask = np.ones(tokens.shape, bool) if mask is None else xp.asarray(mask)
+    mask = xp.ones(tokens.shape, bool) if mask is None else xp.asarray(mask)
     if mask.shape != tokens.shape or mask.dtype.kind not in "biu":
         raise ShapeError(f"expected a boolean mask of shape {tokens.shape}; got {describe(mask)}")
     tokens = xp.where(mask != 0, tokens, 0)
@@ -43,9 +43,7 @@ def read(prompt: Any, mask: Any, vocabulary: int | None) -> tuple[Any, Any]:
         _check(check_integers("the prompt", tokens), mask, vocabulary)
     mask = mask != 0
     order = mask.argsort(1, stable=True)
-    return xp.take_along_axis(tokens.astype("i4"), order, 1), mask[
-        np.arange(len(mask))[:, None], order
-    ]
+    return xp.take_along_axis(tokens.astype("i4"), order, 1), xp.take_along_axis(mask, order, 1)
 
 
 def resized(array: Any, length: int) -> Any:

@@ -134,8 +134,8 @@ class T5(Module):
         _, contexts = stacks.scan(
             blocks, lambda block, *_: (None, block.cache_context(encoded, mask=mask)), None
         )
-        own = stacks.empty_caches(blocks, len(tokens), capacity)
-        return jnp.full((len(tokens), 1), self.start), (own, contexts, mask)
+        own = stacks.empty_caches(blocks, tokens.shape[0], capacity)
+        return jnp.full((tokens.shape[0], 1), self.start), (own, contexts, mask)
 
     @as_layer
     def decode(self, tokens: ArrayLike, cache: Tree) -> tuple[jax.Array, Tree]:

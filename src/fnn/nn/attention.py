@@ -213,7 +213,7 @@ class MultiHeadAttention(Module):
         mask = (jnp.arange(capacity) <= places[:, None])[None, None]
         allowed = self._allowed(q, keys, places, mask, key_mask)
         y = self._attend(q, keys, values, allowed, bias, False, "auto")
-        return nan_unless(fits.all(), y), KVCache(keys, values, cache.length + len(places))
+        return nan_unless(fits.all(), y), KVCache(keys, values, cache.length + places.shape[0])
 
     def _prepare(
         self, x: Any, context: Any, mask: Any, key_mask: Any, positions: Any

@@ -12,7 +12,6 @@ from fnn.cli import objectives, recipes
 from fnn.cli.folder import RunFolder
 from fnn.cli.preprocessing import Preprocessing
 from fnn.cli.sources import Arrays
-from fnn.core.errors import ArgumentError
 from fnn.data.batches import Batches
 from fnn.data.tables.encoder import Column
 
@@ -63,6 +62,9 @@ def quantized(
     rows = np.random.default_rng(0).permutation(len(examples.inputs))[:_CALIBRATION_ROWS]
     small = model.quantized(Batches(np.asarray(examples.inputs[np.sort(rows)]), 32))
     split = held_out or examples.arrays
+    if getattr(model(_typical(preprocessing)), "shape", None) != (1, preprocessing.outputs):
+        report("not scored, since the model's outputs are of its own kind")
+        return small
     (name, before), (_, after) = (_score(m, split, preprocessing) for m in (model, small))
     data = "held-out" if held_out else "training"
     report(f"{name} on {len(split[0]):,} {data} examples: {before:.4f}, and {after:.4f} in int8")
@@ -74,10 +76,6 @@ def _score(
 ) -> tuple[str, float]:
     x, y = split
     outputs = [model(batch) for batch in Batches(x, 256)]
-    if getattr(outputs[0], "shape", ())[1:] != (preprocessing.outputs,):
-        raise ArgumentError(
-            f"--int8 can score only outputs of shape (batch, {preprocessing.outputs})"
-        )
     if preprocessing.classes:
         return "accuracy", float(np.mean(np.concatenate(outputs).argmax(1) == y))
     return "RMSE", float(np.sqrt(np.mean(np.square(np.concatenate(outputs) - y, dtype=float))))

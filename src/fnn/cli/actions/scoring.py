@@ -141,7 +141,7 @@ def _of_quantities(outputs: NDArray[Any], y: NDArray[Any]) -> dict[str, Any]:
 
 
 def _matrix(classes: Sequence[str], confusion: NDArray[Any]) -> Iterator[str]:
-    """Columns are numbered, so that it fits. One that is too wide gives way to its largest cells."""
+    """Columns are numbered to fit. One that is too wide gives way to its worst cells."""
     names = [f"{i + 1:>2} {name[:24]}" for i, name in enumerate(classes)]
     left, cell = max(map(len, names)), len(str(max(confusion.max(), len(classes)))) + 1
     if left + cell * len(classes) <= WIDTH:

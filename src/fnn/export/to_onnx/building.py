@@ -86,8 +86,6 @@ def _input(name: str, example: Any, aval: Any, shape: Sequence[int | str]) -> ir
 
 
 def _entering(graph: Graph, value: ir.Value, aval: Any) -> Array:
-    if value.dtype == ir.DataType.INT64 and aval.dtype == np.int32:  # an id must not wrap around
-        value = graph.op("Clip", value, np.iinfo(np.int32).min, np.iinfo(np.int32).max)
     value = graph.cast(value, carrier(aval.dtype))
     return Array(graph, value, range(aval.ndim), aval.shape, aval.dtype)
 
@@ -102,7 +100,7 @@ def _output(graph: Graph, name: str, y: Array) -> ir.Value:
 
 
 def _within_bounds(graph: Graph, given: Mapping[str, ir.Value], axes: Axes) -> dict[str, ir.Value]:
-    """Read the free sizes off the inputs, and pass these on only if all sizes are allowed.
+    """Read the free sizes off the inputs, and pass these on only if the model takes them.
 
     A runtime checks neither that sizes of one name agree, nor any limit. ONNX has no assertion, so
     a Gather goes out of range, and the runtime's error quotes that node's name.
@@ -122,6 +120,11 @@ def _within_bounds(graph: Graph, given: Mapping[str, ir.Value], axes: Axes) -> d
                 low, high = axes.bounds[name]
                 faults += [graph.op("Less", own, low), graph.op("Greater", own, high or 2**62)]
                 needs.append(describe_bounds(name, (low, high)))
+        if given[path].dtype == ir.DataType.INT64 and not jax.config.jax_enable_x64:
+            again = graph.cast(graph.cast(given[path], np.int32), np.int64)
+            changed = graph.op("Not", graph.op("Equal", again, given[path]))
+            faults.append(graph.op("Reshape", changed, [-1]))
+            needs.append("values that fit int32")
         if faults:
             count = graph.op("ReduceSum", graph.cast(graph.op("Concat", *faults, axis=0), np.int64))
             check = graph.node("Gather", [[0], count], {})

@@ -183,15 +183,19 @@ def _attention(
     scores = jnp.einsum("...qhd,...khd->...hqk", q, k)
     scores *= q.shape[-1] ** -0.5 if scale is None else scale
     if bias is not None:
-        biased = scores + bias.astype(scores.dtype)
-        scores = biased if seen is None else jnp.where(seen, biased, -jnp.inf)
         seen = (bias != -jnp.inf) & (True if seen is None else seen)
+        scores = jnp.where(seen, scores + bias.astype(scores.dtype), _lowest(scores))
     else:
         scores = hide(scores)
     y = activations.softmax(scores) @ v.swapaxes(-2, -3)
     if seen is not None and (allowed is not None or bias is not None):
         y = jnp.where(seen.any(-1, keepdims=True), y, 0)
     return y.swapaxes(-2, -3)
+
+
+def _lowest(x: jax.Array) -> Any:
+    """Not minus infinity, of which a whole row gives a softmax of NaN that cannot be calibrated."""
+    return jnp.finfo(x.dtype).min  # type: ignore[no-untyped-call]
 
 
 def _hiding(
@@ -202,14 +206,14 @@ def _hiding(
         return k, v, lambda scores: scores
     if seen.shape[-3:-1] == (1, 1):  # a mask of keys; ONNX Runtime adds faster than it selects
         real = seen[..., 0, 0, :, None, None]
-        penalty = jnp.where(seen, 0, -jnp.inf).astype(k.dtype)
+        penalty = jnp.where(seen, 0, _lowest(k))
         return jnp.where(real, k, 0), jnp.where(real, v, 0), lambda scores: scores + penalty
     # A value that is not finite spoils its key instead, which the mask can hide.
     spoilt = v.sum(-1, keepdims=True) * 0
     return (
         k + spoilt,
         jnp.where(spoilt == 0, v, 0),
-        lambda scores: jnp.where(seen, scores, -jnp.inf),
+        lambda scores: jnp.where(seen, scores, _lowest(scores)),
     )
 
 

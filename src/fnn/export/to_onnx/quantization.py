@@ -12,7 +12,7 @@ from fnn.export.to_onnx.graph import known
 from fnn.export.to_onnx.rules.windows import KEEPS_NAN
 
 # The rest stays in floats. A table's raw columns, above all, share no scale.
-_QUANTIZED = ["Conv", "MatMul", "Gemm", "Relu", "MaxPool"]
+_QUANTIZED = ["Conv", "ConvTranspose", "MatMul", "Gemm", "Relu", "MaxPool"]
 
 
 class _Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
@@ -45,6 +45,9 @@ def quantize(model: ir.Model, feeds: Iterable[Mapping[str, Any]]) -> ir.Model:
             activation_type=quantization.QuantType.QUInt8,
             # With 8 bits in the weights, sums overflow on x86 processors without VNNI.
             reduce_range=True,
-            extra_options={"OpTypesToExcludeOutputQuantization": ["MatMul", "Gemm"]},
+            extra_options={
+                "MatMulConstBOnly": True,  # attention's weights need more than 8 bits
+                "OpTypesToExcludeOutputQuantization": ["MatMul", "Gemm"],
+            },
         )
         return RemoveUnusedOpsetsPass()(ir.load(result)).model

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import onnx_ir as ir
 from jax import lax
 
 from fnn.export.to_onnx.arrays import Array, Unsupported
@@ -138,10 +139,18 @@ def _scatter(
         return [jnp.pad(x.ravel(), (0, 1)), places.ravel(), updates.ravel()]
 
     operands = step.trace(flat, as_numbers(x), indices, as_numbers(updates))
-    values = (operand.full() for operand in operands)
-    value = step.graph.op("ScatterElements", *values, reduction=_REDUCTIONS[step.primitive])
+    value = _scattered(operands, _REDUCTIONS[step.primitive])
+    if step.primitive in ("scatter-min", "scatter-max") and jnp.issubdtype(x.dtype, jnp.floating):
+        # These pass over NaN, and a sum does not.
+        marks = step.trace(lambda x, at, new: (x.clip(0, 0), at, new.clip(0, 0)), *operands)
+        value = step.graph.op("Add", value, _scattered(marks, "add"))
     y = sliced(operands[0].like(value, [0]), [0], [count], [1])
     return wrapped(y.reshaped(x.shape).astype(x.dtype))
+
+
+def _scattered(operands: Sequence[Array], reduction: str) -> ir.Value:
+    values = (operand.full() for operand in operands)
+    return operands[0].graph.op("ScatterElements", *values, reduction=reduction)
 
 
 def _columns(indices: jax.Array) -> list[jax.Array]:

@@ -13,8 +13,8 @@ from fnn.export.to_onnx.arrays import Array, Order, Unsupported, carrier
 from fnn.export.to_onnx.rules.shapes import padded
 from fnn.export.to_onnx.translation import Step, rule
 
-# Marks the node that adds NaN to the maxima of the windows that hold one.
-KEEPS_NAN = "MaxPool passes over NaN. This puts it back."
+# Marks the node that corrects a MaxPool.
+KEEPS_NAN = "MaxPool passes over NaN, and gives no minus infinity. This puts both back."
 
 
 @rule("reduce_window_max", "reduce_window_sum")
@@ -63,7 +63,9 @@ def _pool(
         nan = (
             Array(step.graph, zeros, order, step.shape, np.dtype(np.float32)).astype(x.dtype).value
         )
-        node = step.graph.node("Add", [maxima.value, nan], {})
+        limits = np.finfo(carrier(x.dtype))
+        lost = op("Where", op("Equal", maxima.value, limits.min), limits.dtype.type("-inf"), nan)
+        node = step.graph.node("Add", [maxima.value, lost], {})
         node.doc_string, maxima = KEEPS_NAN, maxima.like(node.outputs[0], order)
     return maxima.astype(step.dtype)
 
