@@ -68,6 +68,7 @@ def test_an_ordinary_table_trains_and_every_command_agrees(cli):
     cli("export run model.onnx")
     session = onnxruntime.InferenceSession("model.onnx")
     assert_close(np.exp(session.run(None, {"input": codes})[0]), each.mean(0))
+    assert "accuracy on 160 training examples" in cli("export run small.onnx --int8")
     rules = json.loads(session.get_modelmeta().custom_metadata_map["encoding"])
     assert (rules["fur"]["categories"], rules["kg"]["missing"]) == (["long", "short"], "NaN")
 
@@ -129,6 +130,9 @@ def test_regression_scores_a_warning_and_a_comparison(cli):
         "0.003",
         "0.1",
     ]
+    cli(f"{command} --out c --set data.seed=1")
+    with pytest.raises(UserWarning, match="not validated on the same examples"):
+        cli("compare a c")
 
 
 @pytest.mark.slow
@@ -146,6 +150,8 @@ def test_an_ensemble_with_class_weights_and_a_schedule_resumes_by_its_folder(cli
     assert_identical(*(fnn.load(f"{run}/weights.safetensors") for run in ("run", "whole")))
     rates = [row["learning_rate"] for row in lines(Path("run/metrics.jsonl").read_text())]
     assert rates[-1] == pytest.approx(0.015 * (1 + np.cos(np.pi * 9 / 10)), 1e-4)
+
+    assert "rate is 0 from step 12" in cli("train run --resume --set train.epochs=5", errors=True)
 
     keys = "data.features=fur", "model.name=linear", "data.validation=0", "train.batch_size=99"
     keys += "optimizer.learning_rate=0.2", "train.epochs=150", "train.class_weights.cat=3"

@@ -179,12 +179,20 @@ def test_only_frequent_categories_get_a_column(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "last", ["Total,,", "Sum:,50,1290", ",50,1290", "all,50.0,1290\nAverage,5,129"]
+    "last",
+    [
+        "Total,,1290\n\nSource: a census,,",
+        "Sum:,50,1290",
+        ",50,1290",
+        ',,"$1,290"',
+        "Total,50,1290\nMax,9.5,181.5",
+        "all,50.0,1290\nAverage,5,129",
+    ],
 )
 def test_totals_and_rows_without_a_target_are_dropped_and_counted(last, tmp_path):
     rows = numbered("name,area,y", lambda i: f"h{i},{i + 0.5},{100 + i * i}.5", 10)
     table, said = read(f"{rows}{last}\n", tmp_path, ignore="name")
-    assert (len(table.inputs), "row 12, which holds totals" in said) == (10, True)
+    assert (len(table.inputs), "totals" in said) == (10, True)
     table, said = read("x,y\n1,male\n2,None\n3,NA\n4,male\n5,\n", tmp_path)
     assert (table.classes, "2 rows that have no 'y'" in said) == (("None", "male"), True)
 
@@ -201,6 +209,33 @@ def test_thousands_are_read_where_the_file_or_the_user_settles_them(tmp_path):
         table, said = read(text, tmp_path, **options)
         assert (table.inputs.tolist(), said) == ([[132_500], [906]], "")
     assert "column 'x' has '132.500', whose point is read as decimal" in read(text, tmp_path)[1]
+
+
+def test_a_new_file_is_read_with_the_marks_and_units_of_training(tmp_path):
+    train, _ = read("area\tshare\ty\n2.500\t1,5%\t1\n900\t20%\t2\n", tmp_path)
+    test, said = read("area\tshare\ty\n2.500\t5\t1\n", tmp_path, like=train)
+    assert (test.inputs[0, 0], "has '5': training had % there" in said) == (2500, True)
+    (tmp_path / "t.json").write_text('[{"area": 1.125, "share": 0.1, "y": 1}]')
+    assert read_table(tmp_path / "t.json", "y", decimal=",").inputs[0, 0] == 1.125
+    table, _ = read('x,y\n"$ (1,234.00)",1\n $-  ,2\n-999.0,3\n$4,4\n', tmp_path, missing="-999")
+    assert table.inputs.tolist() == [[-1234, 0], [0, 0], [0, 1], [4, 0]]
+
+
+def test_labels_that_look_like_something_else(tmp_path):
+    text = "y,x\nNA,Male\nEU,male\ny,x\nNA,Aa\n,aa\nEU,aa\nEU,male\naverage,aa\n"
+    table, said = read(text, tmp_path, categories="y")
+    assert (table.classes, table.columns) == (("EU", "NA", "average"), ("x=Aa", "x=aa", "x=male"))
+    assert "row 4, which has the header again" in said
+
+
+def test_times_and_short_years(tmp_path):
+    text = "day,y\n1970-01-02 06:00 PM,1\n1970-01-02 12:00:00 AM,2\n1970-01-02T06:00:00Z,3\n"
+    assert read(text, tmp_path)[0].inputs[:, 0].tolist() == [1.75, 1, 1.25]
+    assert "'1/31/55', which is read as after 2039" in read("day,y\n1/31/55,1\n", tmp_path)[1]
+    for day in "Jan 24", "24-01-15":
+        assert read(f"day,y\n{day},1\n{day},2.5\n", tmp_path)[0].columns == (f"day={day}",)
+    with pytest.raises(OSError, match="'05/13/2024', which is not a date"):
+        read("day,y\n01/02/2024,1\n05/13/2024,2\n", tmp_path, day_first=True)
 
 
 def test_a_date_that_can_be_read_in_two_ways_is_refused_until_it_is_settled(tmp_path):

@@ -137,6 +137,11 @@ OTHERS = {
     "NaN in a segment": lambda x: jax.ops.segment_max(
         jnp.log(x[0, :, 0] + 1), ints(x[0, :, 1]) % 2, 2
     ),
+    "none at all": lambda x: (
+        (x[..., :0] > 0).any(-1),
+        (x[..., :0] > 0).all(-1),
+        x[..., :0].sum(-1),
+    ),
     "ties": lambda x: (
         jnp.argsort(jnp.round(x), 1),
         jnp.argsort(ints(x) % 3, descending=True),

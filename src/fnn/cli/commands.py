@@ -14,11 +14,13 @@ from typing import Annotated, Any, TextIO, TypeVar
 import jax
 import typer
 
+from fnn.checks.arguments import check_choice
 from fnn.cli import config, process
 from fnn.cli.actions import comparing, exporting, inspection, predicting, scoring, training
 from fnn.cli.actions.outputs import Predictor
 from fnn.cli.folder import RunFolder, to_json
 from fnn.core.errors import ArgumentError, Error, import_extra
+from fnn.data.tables.files import SUFFIXES
 from fnn.files import local, write_text
 from fnn.train.loop.failures import Interrupted
 from fnn.train.reporting.history import format_row
@@ -169,6 +171,7 @@ def eval_command(
     """Score a trained model beside the trivial baseline, and draw a picture."""
     if picture:
         import_extra("matplotlib", "plot", "--picture")
+        check_choice("the picture's ending", picture.suffix.lower(), [".png", ".svg", ".pdf"])
     folder = RunFolder(run)
     found = scoring.evaluation(
         folder, Predictor(folder, averaged=averaged, best=best), data, encoding
@@ -214,6 +217,8 @@ def predict_command(
     """Predict from raw input, with the run's own preprocessing."""
     if out and json:
         raise ArgumentError("--out writes CSV and --json prints JSON; pass one of them")
+    if out and out.suffix.lower() in {*SUFFIXES} - {".csv", ".txt"}:
+        raise ArgumentError(f"--out writes CSV, so {out} should end in .csv")
     if out:
         _check_free(out, overwrite)
     folder = RunFolder(run)

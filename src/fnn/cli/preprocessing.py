@@ -37,6 +37,7 @@ class Preprocessing(pydantic.BaseModel, frozen=True):
     identifier: str | None = None
     clip: float | None = None
     class_weights: tuple[float, ...] | None = None
+    validation: str | None = None
 
     @property
     def outputs(self) -> int:

@@ -97,15 +97,17 @@ def relabelled(
     """`labels`, which are positions in `names`, as positions in `classes` and then any new ones."""
 
     def key(name: str) -> str:
-        return re.sub(r"^(-?\d+)[.,]0*$", r"\1", folded(name))
+        """One format writes 1 where another has 1.0 or True."""
+        spelt = re.sub(r"^(-?\d+)[.,]0*$", r"\1", folded(name))
+        return {"true": "1", "false": "0"}.get(spelt, spelt)
 
     found = {key(name): i for i, name in enumerate(classes)}
-    extended = [*classes]
+    exact, extended = {name: i for i, name in enumerate(classes)}, [*classes]
     for name in names:
         if key(name) not in found:
             found[key(name)] = len(extended)
             extended.append(name)
-    places = np.array([found[key(name)] for name in names], np.int32)
+    places = np.array([exact.get(name, found[key(name)]) for name in names], np.int32)
     return places[labels], tuple(extended)
 
 

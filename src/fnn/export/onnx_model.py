@@ -78,13 +78,14 @@ class OnnxModel:
                 in all are enough.
 
         Raises:
-            fnn.ArgumentError: There is no batch, or one is not finite.
+            fnn.ArgumentError: There is no batch, or the model's output on one is not finite.
         """
         from fnn.export.to_onnx.quantization import quantize
 
         feeds = [*map(self._calibration_feed, [batches] if hasattr(batches, "shape") else batches)]
-        if not feeds or not all(np.isfinite(x).all() for feed in feeds for x in feed.values()):
-            raise ArgumentError("quantizing needs at least one batch, and finite inputs")
+        results = (y for feed in feeds for y in self._session.run(None, feed))
+        if not feeds or not all(np.isfinite(y).all() for y in results):
+            raise ArgumentError("quantizing needs at least one batch, and finite outputs on each")
         copy = OnnxModel(quantize(self._model, feeds), self._interface)
         copy.metadata = dict(self.metadata)
         return copy

@@ -18,7 +18,7 @@ def comparison(paths: Sequence[Path]) -> list[dict[str, Any]]:
     settings = [config.flat(folder.config().model_dump(exclude_none=True)) for folder in folders]
     keys = dict.fromkeys(key for each in settings for key in each)
     differing = [key for key in keys if any(s.get(key) != settings[0].get(key) for s in settings)]
-    if len({_examples_of(folder) for folder in folders}) > 1:
+    if len({folder.preprocessing().validation for folder in folders} - {None}) > 1:
         warnings.warn("these runs were not validated on the same examples", stacklevel=1)
     return [
         {"run": str(path), **_scores(folder), "settings": {key: own.get(key) for key in differing}}
@@ -42,14 +42,6 @@ def table(runs: Sequence[dict[str, Any]]) -> Iterator[str]:
             lines = names
         lines = [line + cell for line, cell in zip(lines, column, strict=True)]
     yield from map(str.rstrip, lines)
-
-
-def _examples_of(folder: RunFolder) -> tuple[object, ...]:
-    """What decides which examples are held out."""
-    settings = folder.config()
-    data, is_crossed = settings.data, settings.is_cross_validated
-    share = None if is_crossed else 0.2 if data.validation is None else data.validation
-    return data.name, data.path, data.target, share, None if is_crossed else data.seed or 0
 
 
 def _scores(folder: RunFolder) -> dict[str, Any]:

@@ -17,7 +17,7 @@ _MAX_NAMES = 200
 _TITLES = {"number": "numbers", "category": "categories", "boolean": "booleans", "date": "dates"}
 
 
-def before(config: Config, source: Source) -> Iterator[str]:
+def before(config: Config, source: Source, steps: int) -> Iterator[str]:
     train, validation = source.train, source.held_out
     if source.table:
         yield from _columns(source.table)
@@ -34,6 +34,13 @@ def before(config: Config, source: Source) -> Iterator[str]:
     if config.data.name in ("table", "arrays"):
         task += f"; to change that, --set data.task={'regression' if classes else 'classification'}"
     yield from wrapped(task)
+    if (schedule := config.optimizer.schedule) and schedule.name == "cosine" and not schedule.end:
+        end = round((schedule.warmup_steps or 0) + (schedule.decay_steps or 0))
+        if end < steps:
+            yield from wrapped(
+                f"warning: the learning rate is 0 from step {end:,} of {steps:,} on, so the rest "
+                "learns nothing. A resumed run keeps its schedule; for a longer one, train anew."
+            )
 
 
 def after(

@@ -14,6 +14,7 @@ from fnn.cli.preprocessing import Preprocessing, measure
 from fnn.cli.schema import Config
 from fnn.data.batches import Batches
 from fnn.data.folders import Reader
+from fnn.data.rows import fingerprint
 from fnn.data.tables.examples import identifier_of
 from fnn.parallel.placement import group_of
 from fnn.store.checkpoints import Checkpoints, claim
@@ -53,7 +54,8 @@ def train(
         source.training, settings.batch_size, shuffle=settings.shuffle, seed=settings.seed
     )
     validation = source.validation and Batches(source.validation, settings.batch_size)
-    config = _scheduled(config, len(data))
+    steps = min(filter(None, (settings.epochs * len(data), settings.max_steps)))
+    config = _scheduled(config, steps)
     given: dict[str, Any] = {}
     if pretrained:
         loaded, given["params"], given["buffers"] = pretrained.load(config, preprocessing.outputs)
@@ -72,7 +74,7 @@ def train(
         compute = functools.partial(compute_gradients, model, objective)
         jax.eval_shape(compute, start[0], next(data.epoch(0)))
     if group.index == 0:
-        for line in overview.before(config, source):
+        for line in overview.before(config, source, steps):
             report(line)
         process.warn_of_missing_kernels()
 
@@ -132,12 +134,13 @@ def _examples(
         given = {"encoder": source.table.encoder, "identifier": identifier_of(source.table)}
     elif pretrained:
         given["offset"], given["scale"] = pretrained.preprocessor().scaling()
+    if source.validation:
+        given["validation"] = fingerprint(source.validation[1])
     return source, measure(config, source.train, **given)
 
 
-def _scheduled(config: Config, batches: int) -> Config:
-    """By default, a schedule ends with the run."""
-    settings, schedule = config.train, config.optimizer.schedule
-    steps = min(filter(None, (settings.epochs * batches, settings.max_steps)))
-    warmup = (schedule and schedule.warmup_steps) or 0
+def _scheduled(config: Config, steps: int) -> Config:
+    """By default, a schedule ends with the run's `steps`."""
+    schedule = config.optimizer.schedule
+    warmup = (schedule.warmup_steps or 0) if schedule else 0
     return schema.with_decay_steps(config, float(max(steps - warmup, 1)))

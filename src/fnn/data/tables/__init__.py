@@ -45,10 +45,11 @@ def read_table(
         ignore: Columns to leave out.
         task: By default, text and up to 20 different whole numbers are classes.
         categories: Columns that hold categories although they look like numbers or identifiers.
+            If it names the target, every text there is a class, even `NA`.
         missing: Words that mean no value, besides an empty cell, `NA`, `?` and the like.
         encoding: That of the text, such as "cp1252", if it is not UTF-8.
         decimal: The decimal mark, for a file whose numbers do not settle it.
-        day_first: Whether 01/02/2024 is in February, for a column whose dates do not settle it.
+        day_first: Whether 01/02/2024 is in February, for a column whose dates do not show it.
         like: A table that was read before, such as the training rows. This one gets its columns,
             encoder and classes, in place of the options that choose them.
 

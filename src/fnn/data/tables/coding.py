@@ -25,7 +25,7 @@ _FAR = 10  # times the span of the training values
 
 def known_codes(
     cells: Cells, encoder: TableEncoder, target: Texts | None = None
-) -> tuple[NDArray[Any], Mark]:
+) -> tuple[NDArray[Any], Mark | None]:
     """The codes of new rows, with warnings of what training never saw, and the decimal mark.
 
     A `target` of numbers is checked with them, and has its say in that mark.
@@ -37,14 +37,15 @@ def known_codes(
     ]
     check_cells([*pairs, *([(target, Column(target.name))] if target else [])])
     quantities = [texts for texts, column in pairs if column.kind == "number"]
-    mark = numbers.decimal_mark([*quantities, *filter(None, [target])], encoder.decimal)
+    assumed = encoder.decimal if cells.delimiter == encoder.delimiter else None
+    mark = numbers.decimal_mark([*quantities, *filter(None, [target])], assumed)
     found = [values(texts, column, mark) for texts, column in pairs]
     for (texts, column), x in zip(pairs, found, strict=True):
         _report(texts, column, x)
     return stacked(found, encoder.columns), mark
 
 
-def values(texts: Texts, column: Column, mark: Mark) -> NDArray[Any]:
+def values(texts: Texts, column: Column, mark: Mark | None) -> NDArray[Any]:
     """The codes of one column, in float64."""
     match column.kind:
         case "number":
@@ -52,15 +53,11 @@ def values(texts: Texts, column: Column, mark: Mark) -> NDArray[Any]:
         case "boolean":
             return texts.each(_BOOLEAN)
         case "date":
-            return texts.each(dates.days(bool(dates.order_of(texts, column.day_first))))
+            dates.warn_of_short_years(texts, day_first := dates.order_of(texts, column.day_first))
+            return texts.each(dates.days(day_first))
     # Letter case counts only where two categories differ in no more.
-    exact, lower = (
-        f"list_position({known}, {own})"
-        for known, own in (
-            ("$1", CATEGORY),
-            ("list_transform($1, lambda c: lower(c))", f"lower({CATEGORY})"),
-        )
-    )
+    exact = f"list_position($1, {CATEGORY})"
+    lower = f"list_position(list_transform($1, lambda c: lower(c)), lower({CATEGORY}))"
     code = f"if(text IS NULL, NULL, coalesce({exact}, {lower}, {OTHER + 1}) - 1)"
     return texts.each(code, [*column.categories])
 
@@ -91,7 +88,7 @@ def _fault(texts: Texts, column: Column) -> str | None:
     if column.kind == "number" and texts.is_plain:
         return None
     if column.kind == "date":
-        fits = f"{dates.days(bool(dates.order_of(texts, column.day_first)))} IS NOT NULL"
+        fits = f"{dates.days(dates.order_of(texts, column.day_first))} IS NOT NULL"
     else:
         fits = numbers.IS_NUMBER if column.kind == "number" else f"{_BOOLEAN} IS NOT NULL"
     if not (count := texts.count(f"NOT {fits}")[0]):
@@ -101,7 +98,7 @@ def _fault(texts: Texts, column: Column) -> str | None:
 
 
 def _report(texts: Texts, column: Column, x: NDArray[Any]) -> None:
-    odd = {}
+    odd: dict[str, NDArray[Any]] = {}
     if column.kind == "category":
         odd["a category that was not learned, and counts as none of them"] = x == OTHER
     if not column.gaps:
@@ -110,6 +107,13 @@ def _report(texts: Texts, column: Column, x: NDArray[Any]) -> None:
     if column.span and (width := column.span[1] - column.span[0]):
         far = (x < column.span[0] - _FAR * width) | (x > column.span[1] + _FAR * width)
         odd["far beyond the values in training"] = far
+    if column.span and column.kind == "number" and (unit := numbers.unit_of(texts)) != column.unit:
+        # A workbook holds 12% as 0.12, and $5 as 5.
+        outside = (x < column.span[0] / 2) | (x > column.span[1] * 2)
+        what = f"training had {column.unit or 'plain numbers'} there"
+        odd[what] = (
+            np.isfinite(x) if unit and column.unit else outside & ("%" in (unit, column.unit))
+        )
     for what, rows in odd.items():
         if count := rows.sum():
             place = texts.place(f"id = {texts.ids[rows.argmax()]}")

@@ -1,5 +1,6 @@
 """Dates and times, as days since 1970."""
 
+import warnings
 from collections.abc import Iterable
 
 from fnn.data.tables.texts import Texts
@@ -7,10 +8,12 @@ from fnn.data.tables.texts import Texts
 _TIMES = "%H:%M", "%H:%M:%S", "%I:%M %p", "%I:%M:%S %p"
 _NAMED = "%d {m} {y}", "%d-{m}-{y}", "{m} %d, {y}", "{m} %d {y}"
 # The short year comes first, since %Y would take 24 for the year 24.
-_YEARS = "%y", "%Y"
-_PLAIN = [form.format(m=m, y=y) for form in _NAMED for m in ("%b", "%B") for y in _YEARS]
-_PLAIN += ["%d.%m.%y", "%d.%m.%Y", "%b %Y", "%B %Y"]
+_PLAIN = [form.format(m=m, y=y) for form in _NAMED for m in ("%b", "%B") for y in ("%y", "%Y")]
+_PLAIN += ["%b %Y", "%B %Y"]
 _MAY_BE = r"regexp_matches(text, '^(\d{1,4}[-/.: ]\w|[A-Za-z]{3,9} \d)')"
+_YEAR_FIRST = r"regexp_matches(text, '^\d{4}[-/]\d\d?[-/]\d')"
+_HAS_ORDER = r"regexp_matches(text, '^\d\d?[-/]\d\d?[-/]')"
+_YEAR_1000, _YEAR_2040 = -354_285, 25_567  # in days
 
 
 def _parsed(dates: Iterable[str]) -> str:
@@ -18,17 +21,31 @@ def _parsed(dates: Iterable[str]) -> str:
     return f"try_strptime(text, {forms})"
 
 
-def days(day_first: bool) -> str:
-    """An expression on a text, which is NULL unless that is a date or a time of day."""
-    order = ("%d", "%m") if day_first else ("%m", "%d")
+def days(day_first: bool | None) -> str:
+    """An expression on a text, which is NULL unless that is a date or a time of day.
+
+    Between points, the day comes first unless told otherwise. 24-01-15 has too many readings.
+    """
+    dotted = ["%d.%m.%y", "%d.%m.%Y", "%m.%d.%y", "%m.%d.%Y"]
+    first, second = ("%d", "%m") if day_first else ("%m", "%d")
     moments = (
-        r"if(regexp_matches(text, '^\d{4}[-/]\d\d?[-/]\d'), TRY_CAST(text AS TIMESTAMP), NULL)",
+        # The cast knows time zones and fractions of a second, but ignores AM and PM.
+        f"if({_YEAR_FIRST} AND text NOT ILIKE '%m', TRY_CAST(text AS TIMESTAMP), NULL)",
+        f"if({_YEAR_FIRST}, {_parsed(['%Y-%m-%d', '%Y/%m/%d'])}, NULL)",
         r"if(regexp_full_match(text, '\d{4}-\d\d'), try_strptime(text, '%Y-%m'), NULL)",
-        _parsed(mark.join([*order, year]) for mark in "/-" for year in _YEARS),
-        _parsed(_PLAIN),
+        _parsed([f"{first}/{second}/%y", f"{first}/{second}/%Y", f"{first}-{second}-%Y"]),
+        _parsed([*(dotted[2:] + dotted[:2] if day_first is False else dotted[:2]), *_PLAIN]),
         f"'1970-01-01'::DATE + try_strptime(text, {[*_TIMES]})::TIME",
     )
-    return f"if({_MAY_BE}, epoch(coalesce({', '.join(moments)})) / 86400, NULL)"
+    found = f"epoch(coalesce({', '.join(moments)})) / 86400"
+    return f"if({_MAY_BE}, nullif(greatest({found}, {_YEAR_1000}), {_YEAR_1000}), NULL)"
+
+
+def warn_of_short_years(texts: Texts, day_first: bool | None) -> None:
+    """55 is read as 2055, which for a date of birth is wrong."""
+    is_short = r"NOT regexp_matches(text, '\d{4}')"
+    if place := texts.place(f"if({is_short}, {days(day_first)} >= {_YEAR_2040}, false)"):
+        warnings.warn(f"{place}, which is read as after 2039; write years in full", stacklevel=1)
 
 
 def share_of_dates(texts: Texts) -> float:
@@ -39,17 +56,17 @@ def share_of_dates(texts: Texts) -> float:
 
 
 def order_of(texts: Texts, assumed: bool | None) -> bool | None:
-    """Whether the day comes first in 01/02/2024, or None if the column has no such date."""
-    if not texts.count(r"regexp_matches(text, '^\d\d?[-/]\d\d?[-/]')")[0]:
+    """Whether the day comes first in 01/02/2024: as `assumed`, or else as most other dates show."""
+    if assumed is not None or not texts.count(_HAS_ORDER)[0]:
         return assumed
     by_day, by_month = days(True), days(False)
     only_day, only_month = (
-        texts.count(f"{a} IS NOT NULL AND {b} IS NULL")[0]
+        texts.count(f"{_HAS_ORDER} AND {a} IS NOT NULL AND {b} IS NULL")[0]
         for a, b in ((by_day, by_month), (by_month, by_day))
     )
     if only_day or only_month:
         return only_day > only_month
-    if assumed is None and (place := texts.place(f"{by_day} != {by_month}")):
+    if place := texts.place(f"{_HAS_ORDER} AND {by_day} != {by_month}"):
         raise ValueError(
             f"{place}, in which the day or the month may come first; say which (in a config, with "
             "data.day_first)"

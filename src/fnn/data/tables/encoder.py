@@ -35,6 +35,7 @@ class Column:
     categories: tuple[str, ...] = ()
     cycles: tuple[Literal["year", "week", "day"], ...] = ()
     day_first: bool | None = None
+    unit: str | None = None
 
 
 class _Feature(NamedTuple):
@@ -66,6 +67,7 @@ class TableEncoder:
     columns: tuple[Column, ...]
     missing: tuple[str, ...] = ()
     decimal: Literal[".", ","] | None = None
+    delimiter: str | None = None
 
     @property
     def features(self) -> tuple[str, ...]:

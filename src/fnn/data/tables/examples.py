@@ -66,7 +66,9 @@ def learn(
     with opened(path, named, request.encoding) as cells:
         [goal], left_out = cells.find([request.target]), dict[str, str]()
         used = _chosen(cells, request, goal, left_out)
-        dropped = _drop_rows(cells, used, goal, request.missing, None)
+        is_literal = goal in cells.find(request.categories)
+        labels = targets.NO_LABEL if is_literal else None
+        dropped = _drop_rows(cells, used, goal, request.missing, labels)
         own, target = training(len(cells.records)), Texts(cells, goal, request.missing)
         pairs = []
         for texts in (Texts(cells, i, request.missing) for i in used):
@@ -75,7 +77,7 @@ def learn(
                 pairs.append((texts, column))
             else:
                 left_out[texts.name] = column
-        has_labels = targets.holds_labels(target, request.task)
+        has_labels = is_literal or targets.holds_labels(target, request.task)
         every = pairs if has_labels else [*pairs, (target, Column(target.name))]
         coding.check_cells(every, _ADVICE)
         mark = numbers.decimal_mark([t for t, c in every if c.kind == "number"], request.decimal)
@@ -93,7 +95,7 @@ def learn(
         else:
             y = from_numbers(numbers.values(target, mark), request.task, name, decisive)
     columns = tuple(learning.measured(column, x[own]) for column, x in found.items())
-    encoder = TableEncoder(columns, tuple(request.missing), request.decimal)
+    encoder = TableEncoder(columns, tuple(request.missing), mark, cells.delimiter)
     codes = coding.stacked([*found.values()], columns)
     return Examples(
         Dataset(codes, y[0], y[1], tuple(c.name for c in columns)), encoder, left_out, dropped
@@ -136,7 +138,7 @@ def identifier_of(table: Examples) -> str | None:
 
 def _chosen(cells: Cells, request: Request, goal: int, left_out: dict[str, str]) -> list[int]:
     ignored, used = cells.find(request.ignore), cells.find(request.features or ())
-    if goal in (*used, *cells.find(request.categories)):
+    if goal in used:
         raise ArgumentError(f"{request.target!r} is the target, and cannot be a feature too")
     if request.features is None:
         for i, name in enumerate(cells.header):
@@ -149,15 +151,21 @@ def _chosen(cells: Cells, request: Request, goal: int, left_out: dict[str, str])
 def _drop_rows(
     cells: Cells, used: Sequence[int], goal: int, missing: Sequence[str], classes: Any
 ) -> list[str]:
+    """Totals come last, once any footnote below them has gone."""
+    name = cells.header[goal]
+    dropped: dict[str, Any] = {
+        "the header again": rows.drop_headers(cells, [*used, goal]),
+        f"no {name!r}, but an empty cell, NA or the like": targets.drop_unlabelled(
+            cells, goal, missing, classes
+        ),
+        "totals": rows.drop_totals(cells, used, goal),
+    }
     notes = []
-    for record in rows.drop_totals(cells, [*used, goal]):
-        notes.append(f"row {cells.rows(record)}, which holds totals")
-    if (records := targets.drop_unlabelled(cells, goal, missing, classes)).size:
-        (text,) = cells.rows(records[:1])
-        which = (
-            f"row {text}, which has" if len(records) == 1 else f"{len(records):,} rows that have"
-        )
-        notes.append(f"{which} no {cells.header[goal]!r} (it is empty, NA or the like)")
+    for what, records in dropped.items():
+        if len(records) == 1:
+            notes.append(f"row {cells.rows(records[0])}, which has {what}")
+        elif len(records):
+            notes.append(f"{len(records):,} rows that have {what}")
     if not cells.records.size:
         raise ValueError(f"none of its rows has a value for {cells.header[goal]!r}")
     return notes
@@ -173,7 +181,8 @@ def _column(texts: Texts, request: Request, training: NDArray[Any]) -> Column | 
     if kind == "category" or is_category:
         return Column(texts.name, "category", categories=learning.categories_of(texts, training))
     day_first = dates.order_of(texts, request.day_first) if kind == "date" else None
-    return Column(texts.name, kind, fill=0, day_first=day_first)
+    unit = numbers.unit_of(texts) if kind == "number" else None
+    return Column(texts.name, kind, fill=0, day_first=day_first, unit=unit)
 
 
 def _leave_out_row_numbers(

@@ -1,11 +1,13 @@
 """Opening a table of any format as cells."""
 
+import codecs
 import contextlib
 import csv
 import glob
 import gzip
 import io
 import itertools
+import re
 import tempfile
 import warnings
 import zipfile
@@ -23,6 +25,7 @@ SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".xlsx", ".json", ".jsonl", ".nd
 
 _JSON = {".json", ".jsonl", ".ndjson"}
 _GZIP, _ZIP, _PARQUET, _OLD_OFFICE = b"\x1f\x8b", b"PK\x03\x04", b"PAR1", b"\xd0\xcf\x11\xe0"
+_GARBLED = "^ï»¿|Ã[\xa0-\xbf]"  # UTF-8's mark and its accents, read as a Western code page
 _RESAVE = "save it as .xlsx or as 'CSV UTF-8'"
 
 
@@ -83,6 +86,12 @@ def _decode(source: Any, encoding: str | None, copy: Path) -> int:
     with text, copy.open("w", encoding="utf-8", newline="\n") as out:
         while part := text.read(2**22):
             out.write(part if out.tell() else part.removeprefix("\ufeff"))
+            if codecs.lookup(text.encoding).name in ("cp1252", "iso8859-1") and re.search(
+                _GARBLED, part
+            ):
+                raise ValueError(
+                    f"it looks like UTF-8, not {encoding}; name that encoding (--encoding utf-8)"
+                )
             lines += part.count("\n")
             check_bytes(out.tell())
     return lines

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fnn.data.dataset import FEW
-from fnn.data.tables import coding, dates, numbers
+from fnn.data.tables import coding, dates, numbers, rows
 from fnn.data.tables.encoder import CYCLES, Column, Kind
 from fnn.data.tables.texts import Texts
 
@@ -25,7 +25,7 @@ def kind_of(texts: Texts) -> Kind | None:
     if not present:
         return None
     strays, words = texts.count(f"NOT {numbers.IS_NUMBER}")
-    if strays <= present / 2:
+    if strays <= present / 2 and not (strays and rows.is_named_as_id(texts.name)):
         few = strays <= max(2, _STRAY_SHARE * present)
         # Such as many measurements and "unknown", but not 2, 3, 4 and "5 or more".
         measured = different > FEW or texts.count(r"regexp_matches(digits, '[.,]\d*[1-9]')")[0]
@@ -47,12 +47,16 @@ def is_free_text(texts: Texts) -> bool:
 
 
 def categories_of(texts: Texts, training: NDArray[Any]) -> tuple[str, ...]:
-    """The most frequent. Of many, one that occurs once is no more than an identifier."""
-    counts = np.bincount(texts.ids[training])
+    """The most frequent. Of many, one that occurs once is no more than an identifier.
+
+    Male and male are one category. Codes of one or two letters, such as Aa and aa, stay apart.
+    """
+    counts, spelt = np.bincount(texts.ids[training]), coding.CATEGORY
     texts.cells.database.register("counts", {"id": np.arange(len(counts)), "seen": counts})
     frequent, seen = texts.cells.arrays(
-        f"SELECT {coding.CATEGORY} AS category, sum(seen)::BIGINT AS total FROM {texts.table} "
-        "JOIN counts USING (id) WHERE text IS NOT NULL AND seen > 0 GROUP BY 1 "
+        f"SELECT first({spelt} ORDER BY seen DESC, id) AS category, sum(seen)::BIGINT AS total "
+        f"FROM {texts.table} JOIN counts USING (id) WHERE text IS NOT NULL AND seen > 0 "
+        f"GROUP BY if(length(text) > 2, lower({spelt}), {spelt}) "
         f"ORDER BY total DESC, category LIMIT {MAX_CATEGORIES}"
     )
     repeated = frequent[seen > 1]

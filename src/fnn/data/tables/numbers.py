@@ -14,6 +14,7 @@ Mark: TypeAlias = Literal[".", ","]
 _LARGEST = float(np.finfo(np.float32).max)
 _NAMES = {".": "point", ",": "comma"}
 _OTHER: dict[Mark, Mark] = {".": ",", ",": "."}
+_UNIT = "regexp_extract(text, '[$€£¥₹%]')"
 _SAY_SO = "say which mark is decimal (in a config, with data.decimal)"
 
 
@@ -27,41 +28,40 @@ def _fits(digits: str, mark: Mark) -> str:
 IS_NUMBER = f"({_fits('digits', '.')} OR {_fits('digits', ',')})"
 
 
-def decimal_mark(columns: Sequence[Texts], assumed: Mark | None) -> Mark:
-    """1,234 can be read in two ways. Any number of the table that cannot settles it."""
-    if not columns:
-        return "."
-    delimiter = columns[0].cells.delimiter
+def decimal_mark(columns: Sequence[Texts], assumed: Mark | None) -> Mark | None:
+    """1,234 can be read in two ways. Any number of the table that cannot settles it.
+
+    Without such a number, the mark is the `assumed` one, or the one that goes with the delimiter.
+    It is None if no number has a mark.
+    """
     point, comma = (_first(columns, mark, settling=True) for mark in _OTHER)
     if point and comma:
-        raise ValueError(
-            f"{_place(comma)}, with a decimal comma, but {_place(point)}, with a point"
-        )
+        raise ValueError(f"{_place(comma)}, with a decimal comma, but {_place(point)}")
     if point:
         return "."
     pointed, with_comma = (_first(columns, mark, settling=False) for mark in _OTHER)
-    # Where commas separate cells, or numbers have a type, a point does not mark thousands.
-    if comma and pointed and delimiter in (",", None) and assumed != ",":
-        raise ValueError(f"{_place(comma)}, with a decimal comma, but {_place(pointed)}")
+    delimiter = columns[0].cells.delimiter if columns else None
+    # Where numbers have a type, or commas separate cells, a point does not mark thousands.
+    if pointed and (delimiter is None or (delimiter == "," and assumed != ",")):
+        if comma:
+            raise ValueError(f"{_place(comma)}, with a decimal comma, but {_place(pointed)}")
+        return "."
     if comma or assumed:
-        return "," if comma else assumed or "."
-    if pointed and (with_comma or delimiter == ";") and delimiter is not None:
-        raise ValueError(
-            f"{_place(pointed)}, whose point may be decimal or mark thousands; {_SAY_SO}"
-        )
+        return "," if comma else assumed
+    if pointed and (with_comma or delimiter == ";"):
+        raise _ambiguity(pointed, ".")
     if not with_comma:
-        return _doubtfully(columns, ".") if pointed and delimiter else "."
+        return _doubtfully(columns, ".") if pointed else None
     if delimiter in (",", None) or any(_is_in_dollars(texts) for texts in columns):
         return "."
     if delimiter == ";":
         return _doubtfully(columns, ",")
-    raise ValueError(
-        f"{_place(with_comma)}, whose comma may be decimal or mark thousands; {_SAY_SO}"
-    )
+    raise _ambiguity(with_comma, ",")
 
 
-def values(texts: Texts, mark: Mark) -> NDArray[Any]:
+def values(texts: Texts, mark: Mark | None) -> NDArray[Any]:
     """Each cell in float64, with NaN for one that is missing."""
+    mark = mark or "."
     if texts.is_plain and (mark == "." or not _first([texts], ".", settling=False)):
         found = texts.cast
     else:
@@ -76,12 +76,21 @@ def values(texts: Texts, mark: Mark) -> NDArray[Any]:
     return found
 
 
+def unit_of(texts: Texts) -> str | None:
+    """The currency or the percent sign that most cells with one have."""
+    if texts.is_plain:
+        return None
+    unit: str | None = texts.cells.first(
+        f"SELECT mode({_UNIT}) FROM {texts.table} WHERE {_UNIT} != ''"
+    )[0]
+    return unit
+
+
 def _check_units(texts: Texts) -> None:
     """A bare number goes with any currency, but 5 among percentages could be 5% or 500%."""
-    unit = "regexp_extract(text, '[$€£¥₹%]')"
-    (usual,) = texts.cells.first(f"SELECT mode({unit}) FROM {texts.table} WHERE {unit} != ''")
+    usual = unit_of(texts)
     bare = "true" if usual != "%" else "NOT regexp_matches(digits, '[1-9]')"
-    if usual and (place := texts.place(f"{unit} != '{usual}' AND NOT ({unit} = '' AND {bare})")):
+    if usual and (place := texts.place(f"{_UNIT} != '{usual}' AND NOT ({_UNIT} = '' AND {bare})")):
         raise ValueError(f"{place}, while other cells are in {usual}")
 
 
@@ -118,15 +127,21 @@ def _place(found: tuple[Texts, str]) -> str | None:
     return found[0].place(found[1])
 
 
+def _ambiguity(found: tuple[Texts, str], mark: Mark) -> ValueError:
+    return ValueError(
+        f"{_place(found)}, whose {_NAMES[mark]} may be decimal or mark thousands; {_SAY_SO}"
+    )
+
+
 def _is_in_dollars(texts: Texts) -> bool:
     return not texts.is_plain and bool(texts.count(r"regexp_matches(text, '[$£].*\d,')")[0])
 
 
 def _doubtfully(columns: Sequence[Texts], mark: Mark) -> Mark:
-    """906 beside 1.953 looks like thousands, although the file's kind speaks for a decimal mark."""
+    """906 beside 1.953, or 1,250 €, looks like thousands, although the delimiter says otherwise."""
     for texts in columns:
         marked = _first([texts], mark, settling=False)
-        if marked and texts.count(r"regexp_full_match(digits, '\d{3}')")[0]:
+        if marked and (unit_of(texts) or texts.count(r"regexp_full_match(digits, '\d\d+')")[0]):
             warnings.warn(
                 f"{_place(marked)}, whose {_NAMES[mark]} is read as decimal. If it marks "
                 f"thousands, {_SAY_SO}.",

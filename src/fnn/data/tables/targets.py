@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from fnn.data.dataset import FEW, Task, check_classes
 from fnn.data.tables import numbers
 from fnn.data.tables.cells import Cells
-from fnn.data.tables.texts import MISSING, Texts
+from fnn.data.tables.texts import MISSING, Texts, spellings_of
 
 # Fewer words than in a feature, since "None", "-" and "Na" may be classes.
-_NO_LABEL = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "null", "?")
+NO_LABEL = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "null", "?")
 
 
 def drop_unlabelled(
@@ -24,8 +24,8 @@ def drop_unlabelled(
         return np.zeros(0, int)
     is_numeric = classes is None and np.isfinite(cast).mean() >= 0.5
     text = f"trim(coalesce(c{index}, ''))"
-    words = [word for word in _NO_LABEL if word not in (classes or ())]
-    lower = [*(MISSING if is_numeric else ()), *(word.strip().lower() for word in missing)]
+    words = [word for word in NO_LABEL if not word or word not in (classes or ())]
+    lower = [*(MISSING if is_numeric else ()), *spellings_of(missing)]
     condition = f"{text} IN (SELECT unnest($1)) OR lower({text}) IN (SELECT unnest($2::VARCHAR[]))"
     return cells.drop(condition, words, lower)
 
@@ -37,13 +37,10 @@ def holds_labels(texts: Texts, task: Task | None) -> bool:
     cells, different = len(texts.cells.records), texts.count()[1]
     if task is not None:
         plain = r"regexp_full_match(text, '[+-]?[\d.,]+([eE][+-]?\d+)?')"
-        return (
-            task == "classification" and texts.count(f"{numbers.IS_NUMBER} AND {plain}")[0] < cells
-        )
-    if (
-        texts.count(rf"{numbers.IS_NUMBER} OR regexp_full_match(text, '[^\pL]*\d[^\pL]*')")[0]
-        >= cells / 2
-    ):
+        numeric = texts.count(f"{numbers.IS_NUMBER} AND {plain}")[0]
+        return task == "classification" and numeric < cells
+    wordless = r"regexp_full_match(text, '[^\pL]*\d[^\pL]*')"
+    if texts.count(f"{numbers.IS_NUMBER} OR {wordless}")[0] >= cells / 2:
         return False
     with_units = texts.count(r"regexp_full_match(text, '[^\pL]*\d.*')")[1]  # such as 12 kg
     return different <= FEW or with_units < different / 2

@@ -19,17 +19,25 @@ _CURRENCY = "[$€£¥₹]"
 _SIGNED = rf"[+-]?\s*(?:{_CURRENCY}\s*[+-]?)?([\d.,][\d.,' ]*?)([eE][+-]?\d+)?\s*(?:{_CURRENCY}|%)?"
 
 
+def spellings_of(missing: Sequence[str]) -> list[str]:
+    """The user's words for a missing cell, in lower case. Among fractions, -999 is -999.0."""
+    words = [word.strip().lower() for word in missing]
+    zeros = [mark + "0" * count for mark in ".," for count in range(1, 7)]
+    return [*words, *(word + end for word in words if word[-1:].isdigit() for end in zeros)]
+
+
 class Texts:
     """`table` has a row for each text, with these columns.
 
     `id` numbers them, `count` counts their cells, and `first` is the record of the first. `text` is
-    the `trimmed` cell, or NULL if that is missing. `digits` are those of what looks like a number.
+    the `trimmed` cell, or NULL if that is missing. `digits` are those of what looks like a number,
+    and in `signed`, an accountant's (5) is -5 and $- is $0.
     """
 
     def __init__(self, cells: Cells, index: int, missing: Sequence[str], step: int = 1) -> None:
         self._step = step
         self.cells, self.index, self.name = cells, index, cells.header[index]
-        self._missing = [*MISSING, *(word.strip().lower() for word in missing)]
+        self._missing = [*MISSING, *spellings_of(missing)]
         self._own_missing = missing
 
     def sample(self) -> "Texts":
@@ -68,7 +76,8 @@ class Texts:
                 SELECT raw, count, first, nfc_normalize(trim(raw)) AS trimmed,
                     trimmed.replace('−', '-').replace('’', '''')
                         .replace('\u00a0', ' ').replace('\u202f', ' ') AS plain,
-                    if(plain LIKE '(%)', '-' || plain[2:-2], plain) AS signed
+                    plain.regexp_replace('^({_CURRENCY}?)\\s*\\((.*)\\)$', '-\\1\\2')
+                        .regexp_replace('^({_CURRENCY})\\s*-$', '\\10') AS signed
                 FROM (SELECT {column} AS raw, count(*) AS count, min(n) AS first FROM cells
                     WHERE n % {self._step} = 0 GROUP BY 1)
             ) ORDER BY id""",

@@ -47,7 +47,9 @@ def _reduce(step: Step, x: Array, axes: Sequence[int], **_: Any) -> Sequence[Arr
         and 0 not in x.shape
     ):
         return [Array.of(x.graph, x.contents.all()).broadcast(step.shape, ())]
-    y = wrapped(_along(as_numbers(x), kind, axes).astype(x.dtype))
+    y = wrapped(_along(as_numbers(x), kind, axes))
+    if x.dtype == bool:  # the maximum of no integers is the lowest, and not zero
+        return step.trace(lambda y: y > 0, y)
     if kind in ("ReduceMax", "ReduceMin") and jnp.issubdtype(x.dtype, jnp.floating):
         return step.trace(lambda x, y: y + _nan_or_zero(x).sum(axes), x, y)
     return [y]

@@ -59,12 +59,12 @@ def _pool(
     maxima = x.like(op("MaxPool", value, **options), order, step.shape)
     if is_float:
         means = op("AveragePool", step.graph.cast(value, np.float32), **options)
-        zeros = op("Clip", means, np.float32(0), np.float32(0))
-        nan = (
-            Array(step.graph, zeros, order, step.shape, np.dtype(np.float32)).astype(x.dtype).value
+        means = (
+            Array(step.graph, means, order, step.shape, np.dtype(np.float32)).astype(x.dtype).value
         )
-        limits = np.finfo(carrier(x.dtype))
-        lost = op("Where", op("Equal", maxima.value, limits.min), limits.dtype.type("-inf"), nan)
+        number = carrier(x.dtype).type
+        is_lowest = op("Equal", maxima.value, np.finfo(number).min)
+        lost = op("Where", is_lowest, means, op("Clip", means, number(0), number(0)))
         node = step.graph.node("Add", [maxima.value, lost], {})
         node.doc_string, maxima = KEEPS_NAN, maxima.like(node.outputs[0], order)
     return maxima.astype(step.dtype)
