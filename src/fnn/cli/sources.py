@@ -72,7 +72,7 @@ def load(config: Config, reader: Reader, known: Preprocessing | None = None) -> 
     elif settings.name == "arrays":
         whole = _arrays(settings, path)
     else:
-        rows = (lambda count: split(np.arange(count))[0]) if share else np.arange
+        rows = (lambda count: split(np.arange(count))[0]) if share else slice
         table = _known_table(settings, path, known) if known else _table(settings, path, rows)
         whole = table.data
     if not share:

@@ -17,6 +17,8 @@ from fnn.data.tables.encoder import Column, TableEncoder
 from fnn.data.tables.files import opened
 from fnn.files import PathLike
 
+_ROWS_AT_ONCE = 4096  # which stay in the cache while they are encoded
+
 
 def read_table(
     path: PathLike,
@@ -88,7 +90,10 @@ def read_table(
             f"{path} comes to more than {MAX_CELLS:,} numbers with its categories spelt out. Train "
             "on it with the command line, or on an encoder's codes."
         )
-    inputs = read.encoder(read.data.inputs)
+    inputs = np.empty((len(read.data.inputs), len(names)), np.float32)
+    for start in range(0, len(inputs), _ROWS_AT_ONCE):
+        part = slice(start, start + _ROWS_AT_ONCE)
+        inputs[part] = read.encoder(read.data.inputs[part])
     return dataclasses.replace(read.data, inputs=inputs, columns=names, encoder=read.encoder)
 
 

@@ -98,7 +98,8 @@ def parse(database: Any, file: Path, header: Header, lines: int) -> Cells:
     cells = Cells(database, [name.strip() for name in header.cells], delimiter, numbering)
     everything = ", ".join(f"c{i}" for i in range(width))
     may_be_blank = "coalesce(ascii(c0), 32) IN (9, 10, 32, 44, 59, 124)"
-    cells.drop(f"if({may_be_blank}, regexp_full_match(concat({everything}), ?), false)", _BLANK)
+    if cells.first(f"SELECT 1 FROM cells WHERE {may_be_blank}"):
+        cells.drop(f"{may_be_blank} AND regexp_full_match(concat({everything}), ?)", _BLANK)
     return cells
 
 

@@ -54,7 +54,7 @@ def learn(
     path: PathLike,
     request: Request,
     *,
-    training: Callable[[int], Any] = np.arange,
+    training: Callable[[int], Any] = slice,
     decisive: bool = False,
 ) -> Examples:
     """`training` picks, from so many rows, those to learn from.
@@ -171,7 +171,7 @@ def _drop_rows(
     return notes
 
 
-def _column(texts: Texts, request: Request, training: NDArray[Any]) -> Column | str:
+def _column(texts: Texts, request: Request, training: NDArray[Any] | slice) -> Column | str:
     """The column as far as it is known before its values are, or why it is left out."""
     is_category = bool(request.categories) and texts.index in texts.cells.find(request.categories)
     if not (is_category or request.features) and learning.is_free_text(texts):

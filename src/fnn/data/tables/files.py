@@ -84,7 +84,7 @@ def _decode(source: Any, encoding: str | None, copy: Path) -> int:
         raise ValueError(f"{encoding!r} is no encoding that Python knows") from None
     lines = 0
     with text, copy.open("w", encoding="utf-8", newline="\n") as out:
-        while part := text.read(2**22):
+        while part := text.read(2**17):
             out.write(part if out.tell() else part.removeprefix("\ufeff"))
             if codecs.lookup(text.encoding).name in ("cp1252", "iso8859-1") and re.search(
                 _GARBLED, part

@@ -46,7 +46,7 @@ def is_free_text(texts: Texts) -> bool:
     return different == present or different > max(FEW, present / 2)
 
 
-def categories_of(texts: Texts, training: NDArray[Any]) -> tuple[str, ...]:
+def categories_of(texts: Texts, training: NDArray[Any] | slice) -> tuple[str, ...]:
     """The most frequent. Of many, one that occurs once is no more than an identifier.
 
     Male and male are one category. Codes of one or two letters, such as Aa and aa, stay apart.
@@ -65,13 +65,15 @@ def categories_of(texts: Texts, training: NDArray[Any]) -> tuple[str, ...]:
 
 def measured(column: Column, values: NDArray[Any]) -> Column:
     """`column` with what the codes of its training rows tell."""
-    known = values[~np.isnan(values)]
+    known = values[~np.isnan(values)]  # a copy, which the median may reorder
     column = dataclasses.replace(column, gaps=len(known) < len(values))
     if column.kind == "category":
         return column
     known = known if known.size else np.zeros(1)
     low, high = float(known.min()), float(known.max())
-    column = dataclasses.replace(column, fill=float(np.median(known)), span=(low, high))
+    column = dataclasses.replace(
+        column, fill=float(np.median(known, overwrite_input=True)), span=(low, high)
+    )
     if column.kind == "number" and 0 < high - low < max(-low, high) / 2**16:
         warnings.warn(
             f"the column {column.name!r} varies so little for its size that float32 loses most of "
