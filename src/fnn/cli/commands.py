@@ -93,7 +93,7 @@ def train_command(
     name: Annotated[
         str | None,
         typer.Argument(
-            metavar="[CONFIG]",
+            metavar="CONFIG",
             help="A TOML file; table, images, mnist, housing or line; or a run to resume.",
             show_default=False,
         ),
@@ -156,7 +156,7 @@ def eval_command(
     data: Annotated[
         Path | None,
         typer.Argument(
-            metavar="[DATA]",
+            metavar="DATA",
             help="A test table or folder. [default: the held-out examples]",
             show_default=False,
         ),

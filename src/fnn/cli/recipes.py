@@ -18,9 +18,11 @@ from fnn.cli.ensemble import Ensemble
 from fnn.cli.preprocessing import Preprocessing
 from fnn.core.errors import ArgumentError, ShapeError
 from fnn.core.module import Module, predict
+from fnn.models import ResNet
 from fnn.parallel import cluster
 
-_BACKBONE_SCALE = 0.02
+# The head's rate would wreck what a backbone has learned, and a transformer's most easily.
+_RESNET_SCALE, _VIT_SCALE = 0.02, 0.002
 _OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
     "sgd": optax.sgd,
     "momentum": lambda rate, momentum=0.9, **more: optax.sgd(rate, momentum, **more),
@@ -56,13 +58,15 @@ def model(config: schema.Config, preprocessing: Preprocessing) -> Module:
 
 def optimizer_of(config: schema.Config, model: Module) -> optax.GradientTransformation:
     body = body_of(model) if config.model.pretrained else None
-    return optimizer(config.optimizer, body, bool(config.model.freeze_backbone))
+    usual = _RESNET_SCALE if isinstance(model, ResNet) else _VIT_SCALE
+    scale = 0 if config.model.freeze_backbone else config.optimizer.backbone_scale or usual
+    return optimizer(config.optimizer, body, scale)
 
 
 def optimizer(
-    config: schema.Optimizer, body: str | None = None, frozen: bool = False
+    config: schema.Optimizer, body: str | None = None, scale: float = 1.0
 ) -> optax.GradientTransformation:
-    """`body` selects pretrained parameters, which take smaller steps, or none if `frozen`."""
+    """`body` selects pretrained parameters, whose steps are `scale` times as large."""
     renamed = {
         "initial_accumulator": "initial_accumulator_value",
         "slot_dtype": "mu_dtype" if "adam" in config.name else "accumulator_dtype",
@@ -76,14 +80,13 @@ def optimizer(
     elif config.weight_decay:
         before.append(optax.add_decayed_weights(config.weight_decay, decayed))
 
-    scale = config.backbone_scale or _BACKBONE_SCALE
-    after = [optax.masked(optax.scale(scale), optim.mask(body))] if body and not frozen else []
+    after = [optax.masked(optax.scale(scale), optim.mask(body))] if body and scale else []
 
     def build(learning_rate: Any) -> optax.GradientTransformation:
         return optax.chain(*before, _OPTIMIZERS[config.name](learning_rate, **options), *after)
 
     result = optax.inject_hyperparams(build)(learning_rate=_rate(config))
-    if body and frozen:
+    if body and not scale:
         result = optim.freeze(result, body)
     if config.freeze is not None:
         result = optim.freeze(result, config.freeze)
