@@ -30,6 +30,7 @@ def test_it_and_the_examples_use_public_names_alone(path):
     assert text.count("\n") < 100
 
 
+@pytest.mark.thorough
 def test_its_metric_and_callback_hold_on_devices_in_parts_and_across_a_resume(tmp_path):
     x = normal(45, 4)
     y = np.int32(x[:, 0] + x[:, 1] * x[:, 2] > 0)

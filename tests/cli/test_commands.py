@@ -110,6 +110,7 @@ def test_a_signalled_run_resumes_to_the_same_files(number, cli):
         assert Path("run", name).read_bytes() == Path("whole", name).read_bytes()
 
 
+@pytest.mark.slow
 def test_inspect_describes_everything_that_fnn_writes(cli):
     cli(f"{SHORT} --set optimizer.ema_decay=0.9")
     cli("export run frozen --averaged")
@@ -184,6 +185,7 @@ def test_divergence_names_the_step(cli):
     assert message.splitlines()[-1].startswith("error: training diverged at step")
 
 
+@pytest.mark.slow
 def test_importing_fnn_loads_no_optional_or_command_line_library():
     code = "import optax, sys; before = {*sys.modules}; import fnn; print(*{*sys.modules} - before)"
     loaded = python("-c", code).stdout.split()

@@ -12,6 +12,7 @@ def opened(path):
     return onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
 
 
+@pytest.mark.slow
 def test_a_table_run_takes_raw_rows_and_inspect_reads_it(cli, tmp_path):
     rows = np.float32(np.random.default_rng(0).normal(size=(60, 2)) * [1000, 0.01] + [5e4, 0])
     lines = (f"{a},{b},{a / 100 + b * 500}\n" for a, b in rows)

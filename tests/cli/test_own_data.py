@@ -151,6 +151,7 @@ def test_fractions_are_not_cut_off_for_a_model_of_whole_numbers(cli):
     assert "has fractions" in cli("predict run new.npy", fails=True)
 
 
+@pytest.mark.slow
 def test_results_and_programs_say_which_rows_columns_and_classes_they_mean(cli):
     write_table("t.csv", a=normal(40), b=normal(40) ** 2, y=["no", "yes"] * 20)
     cli(f"{TABLE} --set train.epochs=1")

@@ -39,6 +39,7 @@ def write_pets(name, count, seed, first=1):
     return np.sort(kinds)
 
 
+@pytest.mark.slow
 def test_an_ordinary_table_trains_and_every_command_agrees(cli):
     kinds = write_pets("train.csv", 160, 0)
     said = cli(f"train --data train.csv --target kind --out run {SMALL}", errors=True)

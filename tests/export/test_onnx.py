@@ -79,16 +79,12 @@ def test_images_stay_channels_first_between_onnx_operators(model, shape, operato
     [
         from_config("bert", TEXT),
         fnn.models.GPT2(19, context=12, width=8, depth=2, heads=2, repeat=True),
-        *(
-            pytest.param(model, marks=pytest.mark.thorough)
-            for model in (
-                from_config("roberta", TEXT | {"max_position_embeddings": 14}, classes=3),
-                from_config("mistral", TEXT | {"num_key_value_heads": 1, "sliding_window": 3}),
-            )
-        ),
+        from_config("roberta", TEXT | {"max_position_embeddings": 14}, classes=3),
+        from_config("mistral", TEXT | {"num_key_value_heads": 1, "sliding_window": 3}),
     ],
     ids=["BERT", "GPT-2", "RoBERTa", "Mistral"],
 )
+@pytest.mark.thorough
 def test_a_text_model_takes_a_mask_at_any_length(model, tmp_path):
     (params, _), (tokens, mask) = random_weights(model), tokens_and_mask(2, 5)
     options = {"keywords": {"mask": mask}, "free_axes": {1: "time"}}

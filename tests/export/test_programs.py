@@ -29,6 +29,7 @@ def reloaded(program, tmp_path):
     return export.load(tmp_path / "program")
 
 
+@pytest.mark.slow
 def test_the_frozen_cnn_runs_at_any_batch_in_a_fresh_process(tmp_path):
     model, images = fnn.models.LeNet(), normal(1000, 28, 28, 1)
     params = model.init(KEY)

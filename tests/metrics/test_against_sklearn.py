@@ -15,6 +15,8 @@ import fnn
 from fnn import metrics, nn
 from tests.support import KEY, normal
 
+pytestmark = pytest.mark.slow
+
 FOUR = fnn.parallel.data_parallel("cpu")
 SCORES = {"f1": sk.f1_score, "precision": sk.precision_score, "recall": sk.recall_score}
 

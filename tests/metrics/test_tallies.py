@@ -17,6 +17,8 @@ from fnn.train.feeding import tallies
 from tests.support import KEY, assert_close, blobs, compilations, normal, stateful_net
 from tests.train.toys import fit, iterate
 
+pytestmark = pytest.mark.thorough
+
 MODEL, SGD = nn.Linear(4, 3), optax.sgd(0.1)
 OBJECTIVE = fnn.supervised(
     fnn.losses.cross_entropy, f1=metrics.f1, auc=metrics.auc, table=metrics.confusion_matrix

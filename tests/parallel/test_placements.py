@@ -147,6 +147,7 @@ def test_evaluation_counts_each_example_of_uneven_batches_once(wrap):
     assert measured == {"loss": values.mean()}
 
 
+@pytest.mark.thorough
 def test_a_checkpoint_resumes_under_any_other_placement(tmp_path):
     first, _ = small(max_steps=3, placement=parallel.fully_sharded("cpu"), checkpoints=tmp_path)
     assert_identical(fnn.Checkpoints(tmp_path).restore()["params"], first.params)

@@ -65,6 +65,7 @@ def test_validation_is_in_evaluation_mode_and_exact_with_a_short_batch():
     assert_identical(state, fit()[0])
 
 
+@pytest.mark.thorough
 def test_a_short_last_batch_costs_one_compilation_and_a_second_call_none():
     def steps_compiled(count, optimizer):
         with compilations() as names:

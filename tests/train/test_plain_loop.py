@@ -304,6 +304,7 @@ def broken_calls(run, folder, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:going on by skipping", "ignore:the checkpoint at step")
 @pytest.mark.parametrize("seed", sorted({*range(int(os.environ.get("FNN_DRAWS", "28"))), *RARE}))
+@pytest.mark.thorough
 def test_a_run_equals_a_plain_loop_however_it_is_split_and_broken(seed, tmp_path, monkeypatch):
     run = draw(seed)
     results = zip(plain_loop(run), broken_calls(run, tmp_path, monkeypatch), strict=False)
