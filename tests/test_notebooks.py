@@ -23,7 +23,7 @@ def run(name, folder):
 def test_the_training_loop_learns_and_a_redefined_class_takes_effect(tmp_path):
     outputs, text = run("training-loop", tmp_path)
     assert float(re.findall(r"test accuracy ([\d.]+)%", text)[-1]) > 85
-    assert re.search(r"epoch 6 .* steps/s", text)
+    assert re.search(r"epoch 6 .* val_accuracy", text)
     old, new = map(ast.literal_eval, re.findall(r"\{'loss.*", text))
     assert old["loss"] != new["loss"]
     assert outputs[-1].data["text/plain"].startswith("TrainState(step=700,")
