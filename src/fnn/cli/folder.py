@@ -1,5 +1,6 @@
 """A run folder: the resolved config, the preprocessing, metrics, weights and checkpoints."""
 
+import functools
 import importlib.util
 import json
 import shlex
@@ -18,6 +19,7 @@ from fnn.core.errors import ArgumentError, FileError
 from fnn.core.module import Module
 from fnn.core.paths import Tree
 from fnn.data.folders import Reader
+from fnn.data.images import read_image
 from fnn.data.rows import fingerprint
 from fnn.files import local, replacing, sweep, write_text
 from fnn.optim import averaging
@@ -153,10 +155,8 @@ class RunFolder:
     def reader(self, invert: bool = False) -> Reader:
         """How the run reads an image file."""
         if not (pretrained := self.pretrained()):
-            known = self.preprocessing()
-            return Reader.stretching(
-                known.shape if known.brightness is not None else (1, 1, 1), invert
-            )
+            shape: Any = self.preprocessing().shape  # checked only if an image is read
+            return Reader(functools.partial(read_image, shape=shape, invert=invert), shape)
         if invert:
             raise ArgumentError("--invert is for ink on paper, and not for a pretrained model")
         return pretrained.reader()

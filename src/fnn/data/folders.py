@@ -37,9 +37,9 @@ class Reader(NamedTuple):
     shape: tuple[int, ...]
 
     @classmethod
-    def stretching(cls, shape: Any, invert: bool = False) -> "Reader":
+    def stretching(cls, shape: Any) -> "Reader":
         check_shape(shape)
-        return cls(functools.partial(read_image, shape=shape, invert=invert), tuple(shape))
+        return cls(functools.partial(read_image, shape=shape), tuple(shape))
 
 
 class _Files:
