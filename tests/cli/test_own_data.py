@@ -170,3 +170,12 @@ def test_output_survives_a_terminal_that_is_not_utf8(tmp_path):
     fnn.save(tmp_path / "w", {"猫": np.ones(1)})
     shown = python("-m", "fnn", "inspect", tmp_path / "w", env={"PYTHONIOENCODING": "latin-1"})
     assert "\\u732b" in shown.stdout
+
+
+@pytest.mark.slow
+def test_a_run_on_byte_arrays_of_four_channels_evaluates_and_predicts(cli):
+    np.savez("d.npz", x=np.zeros((10, 2, 2, 4), "u1"), y=np.arange(10) % 2)
+    np.save("new.npy", np.zeros((3, 2, 2, 4), "u1"))
+    cli(f"{TABLE} --set data.name=arrays --set data.path=d.npz --set data.inputs=x")
+    assert predictions(cli("eval run --json"), "examples") == [2]
+    assert predictions(cli("predict run new.npy --json"), "row") == [1, 2, 3]
