@@ -39,6 +39,20 @@ class Cell(Module):
         bias_init: Initializer | None = None,
         dtype: DTypeLike = jnp.float32,
     ) -> None:
+        """Declares the cell's parameters.
+
+        Args:
+            in_features: The size of the input's last axis.
+            features: The size of the output and of each array of the state: PyTorch's
+                `hidden_size`.
+            bias: Whether `input` and `hidden` each have a bias.
+            weight_init, bias_init: The initializers of the weights and of the biases. By default
+                both are uniform between `±1 / sqrt(features)`, as in PyTorch.
+            dtype: The type in which the parameters are stored.
+
+        Raises:
+            ArgumentError: `in_features` or `features` is not a positive integer.
+        """
         self.features = check_int("features", features)
         default = Uniform(-(features**-0.5), features**-0.5)
         options: Any = {"weight_init": weight_init or default, "bias_init": bias_init or default}
@@ -46,7 +60,20 @@ class Cell(Module):
         self.hidden = Linear(features, self._gates * features, bias=bias, dtype=dtype, **options)
 
     def __call__(self, x: ArrayLike, state: Tree = None) -> tuple[jax.Array, Tree]:
-        """From `(..., in_features)` and a state (zeros by default) to the output and next state."""
+        """Takes one step. Unlike PyTorch's cells, it returns the output as well as the state.
+
+        Args:
+            x: The input at this step, `(..., in_features)`.
+            state: The state after the previous step: the tuple `(h, c)` for an `LSTMCell`, or `h`
+                for a `GRUCell`. Each array is `(..., features)`. None starts from zeros.
+
+        Returns:
+            The pair `(output, state)`. The output is the new `h`, `(..., features)`.
+
+        Raises:
+            ShapeError: The last axis of `x` is not `in_features`, or `state` has the wrong
+                structure or shapes.
+        """
         gates = self.input(x)
         before = self._start(state, gates)
         after = self._update(gates, self.hidden(before[0]), before)
@@ -82,10 +109,23 @@ class Cell(Module):
 
 
 class LSTMCell(Cell):
-    """One step of an LSTM. Its state is `(h, c)`, each `(..., features)`.
+    """One step of a long short-term memory, with PyTorch's gates and gate order.
+
+    The state is the tuple `(h, c)`, and a step computes::
+
+        i, f, g, o = split(input(x) + hidden(h), 4)
+        c = sigmoid(f) * c + sigmoid(i) * tanh(g)
+        h = sigmoid(o) * tanh(c)
+
+    `input` and `hidden` are `Linear` layers. The parameters are `input/weight`,
+    `(in_features, 4 * features)`; `hidden/weight`, `(features, 4 * features)`; and `input/bias` and
+    `hidden/bias`, each `(4 * features,)`. The weights are the transposes of PyTorch's `weight_ih`
+    and `weight_hh`. To run over a whole sequence, use `LSTM`.
 
     >>> cell = fnn.nn.LSTMCell(3, 8)
     >>> y, (h, c) = cell.apply(cell.init(jax.random.key(0)), jnp.ones((2, 3)))
+    >>> y.shape, c.shape
+    ((2, 8), (2, 8))
     """
 
     _gates, _parts = 4, 2
@@ -96,10 +136,24 @@ class LSTMCell(Cell):
 
 
 class GRUCell(Cell):
-    """One step of a GRU. Its state is its output, `(..., features)`.
+    """One step of a gated recurrent unit, with PyTorch's gates and gate order.
+
+    The state is the output `h`, and a step computes::
+
+        xr, xz, xn = split(input(x), 3)
+        hr, hz, hn = split(hidden(h), 3)
+        r, z = sigmoid(xr + hr), sigmoid(xz + hz)
+        h = z * h + (1 - z) * tanh(xn + r * hn)
+
+    `input` and `hidden` are `Linear` layers. The parameters are `input/weight`,
+    `(in_features, 3 * features)`; `hidden/weight`, `(features, 3 * features)`; and `input/bias` and
+    `hidden/bias`, each `(3 * features,)`. The weights are the transposes of PyTorch's `weight_ih`
+    and `weight_hh`. To run over a whole sequence, use `GRU`.
 
     >>> cell = fnn.nn.GRUCell(3, 8)
     >>> y, h = cell.apply(cell.init(jax.random.key(0)), jnp.ones((2, 3)))
+    >>> y.shape, h.shape
+    ((2, 8), (2, 8))
     """
 
     _gates, _parts = 3, 1
@@ -127,13 +181,21 @@ def _run(
 
 
 class RNN(Module):
-    """Runs any `cell` over time.
+    """Runs any recurrent cell over the time axis of a batch of sequences.
+
+    Unlike PyTorch's `RNN`, it has no formula of its own. The cell's parameters and buffers are
+    under the path `forward`, and those of the second direction under `backward`.
 
     Args:
-        cell: A module `cell(x, state) -> (output, state)` on `(batch, features)`. Given None, it
-            makes its own first state: a tree of arrays with a row for each example. It may draw
-            keys and write buffers.
-        bidirectional: Also run a copy of `cell`, with parameters of its own, from the end.
+        cell: A module that is called as `cell(x, state)` and returns `(output, state)`, where `x`
+            and `output` are `(batch, features)`. The state is an array, or a tuple or dict of
+            arrays, each with the batch as its first axis. When `state` is None, the cell must make
+            its own first state. It may draw random keys and write buffers.
+        bidirectional: Also run a copy of `cell`, with parameters of its own, from the end of each
+            sequence to its start.
+
+    Raises:
+        ArgumentError: `cell` is not a module, or is a whole recurrent layer such as an `LSTM`.
 
     >>> class Elman(fnn.Module):
     ...     def __init__(self):
@@ -156,10 +218,29 @@ class RNN(Module):
     def __call__(
         self, x: ArrayLike, state: Tree = None, *, lengths: ArrayLike | None = None
     ) -> tuple[jax.Array, Tree]:
-        """From `(batch, time, in_features)` to the outputs, `(batch, time, features)`, and a state.
+        """Runs the cell over every step of each sequence.
 
-        Past its length, a sequence's outputs are zero and its state stays as it was. With both
-        directions, the outputs are concatenated and the state is a pair, `(forward, backward)`.
+        Args:
+            x: `(batch, time, in_features)`. The batch comes first, as with PyTorch's
+                `batch_first=True`.
+            state: The cell's state before the first step: `(h, c)` for an `LSTM` and `h` for a
+                `GRU`, each `(batch, features)`. A bidirectional layer takes a tuple of two such
+                states, `(forward, backward)`. None leaves the first state to the cell, which for an
+                `LSTM` or a `GRU` means zeros.
+            lengths: The number of real steps in each sequence, as integers of shape `(batch,)`.
+                This replaces PyTorch's packed sequences. Past its length, a sequence's outputs are
+                zero and its state stays as it was. By default every step is real.
+
+        Returns:
+            The pair `(outputs, state)`. The outputs are `(batch, time, features)`. A bidirectional
+                layer concatenates those of both directions, which gives `2 * features`. The state
+                is the last one, in the form that the argument `state` takes.
+
+        Raises:
+            ShapeError: `x`, `state` or `lengths` has the wrong shape, `x` has no steps, `lengths`
+                are not integers, or the cell does not return `(output, state)`.
+            ArgumentError: A length is negative or greater than `time`. Under `jax.jit`, that
+                sequence's outputs are NaN instead.
         """
         x = floating(x)
         if x.ndim != 3 or x.shape[1] == 0:
@@ -198,6 +279,21 @@ class Recurrent(RNN):
         bias_init: Initializer | None = None,
         dtype: DTypeLike = jnp.float32,
     ) -> None:
+        """Declares a cell for each direction.
+
+        Args:
+            in_features: The size of the input's last axis.
+            features: The size of each direction's output and state: PyTorch's `hidden_size`.
+            bidirectional: Also run a second cell, with parameters of its own, from the end of each
+                sequence to its start.
+            bias: Whether `input` and `hidden` each have a bias.
+            weight_init, bias_init: The initializers of the weights and of the biases. By default
+                both are uniform between `±1 / sqrt(features)`, as in PyTorch.
+            dtype: The type in which the parameters are stored.
+
+        Raises:
+            ArgumentError: `in_features` or `features` is not a positive integer.
+        """
         options: Any = {
             "bias": bias,
             "weight_init": weight_init,
@@ -210,7 +306,20 @@ class Recurrent(RNN):
 
 
 class LSTM(Recurrent):
-    """One layer of `LSTMCell` over time. The batch axis comes first, unlike in PyTorch.
+    """One layer of long short-term memory, which runs an `LSTMCell` over time.
+
+    Each step computes::
+
+        i, f, g, o = split(input(x) + hidden(h), 4)
+        c = sigmoid(f) * c + sigmoid(i) * tanh(g)
+        h = sigmoid(o) * tanh(c)
+
+    The parameters are `forward/input/weight`, `(in_features, 4 * features)`;
+    `forward/hidden/weight`, `(features, 4 * features)`; and beside each a `bias`,
+    `(4 * features,)`. A bidirectional layer has the same again under `backward`.
+
+    Unlike in PyTorch, the batch axis comes first, and the state `(h, c)` has no axis for layers and
+    directions. For PyTorch's `num_layers` and `dropout`, use `StackedRNN`.
 
     >>> layer = fnn.nn.LSTM(3, 8)
     >>> params = layer.init(jax.random.key(0))
@@ -223,7 +332,21 @@ class LSTM(Recurrent):
 
 
 class GRU(Recurrent):
-    """One layer of `GRUCell` over time. See `LSTM`.
+    """One layer of gated recurrent units, which runs a `GRUCell` over time.
+
+    Each step computes::
+
+        xr, xz, xn = split(input(x), 3)
+        hr, hz, hn = split(hidden(h), 3)
+        r, z = sigmoid(xr + hr), sigmoid(xz + hz)
+        h = z * h + (1 - z) * tanh(xn + r * hn)
+
+    The parameters are `forward/input/weight`, `(in_features, 3 * features)`;
+    `forward/hidden/weight`, `(features, 3 * features)`; and beside each a `bias`,
+    `(3 * features,)`. A bidirectional layer has the same again under `backward`.
+
+    Unlike in PyTorch, the batch axis comes first, and the state `h` has no axis for layers and
+    directions. For PyTorch's `num_layers` and `dropout`, use `StackedRNN`.
 
     >>> layer = fnn.nn.GRU(3, 8, bidirectional=True)
     >>> layer.apply(layer.init(jax.random.key(0)), jnp.ones((2, 10, 3)))[0].shape
@@ -234,11 +357,19 @@ class GRU(Recurrent):
 
 
 class StackedRNN(Module):
-    """Recurrent layers, each on the outputs of the one before: PyTorch's `num_layers`.
+    """Runs recurrent layers in order, each on the outputs of the one before.
+
+    This is what PyTorch's `num_layers` does.
 
     Args:
-        layers: Each is called as an `RNN` is. Their paths are "layers/0" and so on.
-        dropout: The rate of dropout on the outputs of all layers but the last.
+        *layers: Layers such as `LSTM`, `GRU` and `RNN`, or any modules that are called as
+            `layer(x, state, lengths=lengths)` and return `(outputs, state)`. Their parameters are
+            under the paths `layers/0`, `layers/1` and so on.
+        dropout: In training, the rate of dropout on the outputs of every layer but the last.
+
+    Raises:
+        ArgumentError: There are no layers, one of them is an `LSTMCell`, a `GRUCell` or not a
+            module, or `dropout` is outside `[0, 1)`.
 
     >>> stack = fnn.nn.StackedRNN(fnn.nn.LSTM(3, 8), fnn.nn.LSTM(8, 8), dropout=0.1)
     >>> outputs, states = stack.apply(stack.init(jax.random.key(0)), jnp.ones((2, 10, 3)))
@@ -255,7 +386,25 @@ class StackedRNN(Module):
     def __call__(
         self, x: ArrayLike, state: Tree = None, *, lengths: ArrayLike | None = None
     ) -> tuple[jax.Array, Tree]:
-        """As `RNN`, where the state is a tuple with that of each layer."""
+        """Runs each layer in turn over the whole sequences.
+
+        Args:
+            x: `(batch, time, in_features)`.
+            state: A tuple with the first state of each layer. None, for the tuple or for one of its
+                items, leaves that state to the layer.
+            lengths: The number of real steps in each sequence, as integers of shape `(batch,)`.
+                Past its length, a sequence's outputs are zero and its states stay as they were.
+
+        Returns:
+            The last layer's outputs, `(batch, time, features)`, and a tuple with the last state of
+                each layer.
+
+        Raises:
+            ShapeError: `state` does not have one item for each layer, or a layer refuses the shape
+                of its input, of its state or of `lengths`.
+            ArgumentError: A length is negative or greater than `time`. Under `jax.jit`, that
+                sequence's outputs are NaN instead.
+        """
         state = (None,) * len(self.layers) if state is None else state
         if not isinstance(state, tuple | list) or len(state) != len(self.layers):
             raise ShapeError(f"expected a tuple with a state for each of {len(self.layers)} layers")

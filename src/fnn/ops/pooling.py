@@ -25,10 +25,31 @@ def max_pool(
     padding: Padding = 0,
     ceil_mode: bool = False,
 ) -> jax.Array:
-    """The maximum of each window of `x`, `(batch, *spatial, channels)`.
+    """Takes the maximum of each window of a channels-last array, for each channel separately.
 
-    `stride` defaults to the window. Padding never wins, and in a tie the whole gradient goes to the
-    first maximum. `ceil_mode` keeps a last, partial window if it holds an input cell.
+    Padding is never the maximum. In a tie, the whole gradient goes to the first maximum.
+
+    Args:
+        x: `(batch, *spatial, channels)`. If `window` is a sequence, its length is the number of
+            spatial axes, and any number of batch axes may come before them.
+        window: The window's size, as one integer or one for each spatial axis. This is PyTorch's
+            `kernel_size`.
+        stride: The step between windows, in the same form. It defaults to `window`.
+        padding: The cells added at both ends of each spatial axis, which must be fewer than the
+            window's size. Give one integer, or an integer or a `(before, after)` pair for each
+            axis. "VALID" adds none, and "SAME" adds enough to give `ceil(size / stride)` outputs.
+        ceil_mode: Keep a last window that overhangs the padded input, provided that it holds at
+            least one input cell.
+
+    Returns:
+        `(batch, *pooled, channels)`, in the type of `x`. An axis of `size` cells becomes
+            `(size + before + after - window) // stride + 1`, or one more if `ceil_mode` keeps a
+            window.
+
+    Raises:
+        ArgumentError: `window`, `stride` or `padding` is malformed, or the padding is not smaller
+            than the window.
+        ShapeError: `x` has too few axes, or the window does not fit in the padded input.
 
     >>> fnn.ops.max_pool(jnp.arange(5.0).reshape(1, 5, 1), 2, ceil_mode=True).ravel()
     Array([1., 3., 4.], dtype=float32)
@@ -50,10 +71,35 @@ def avg_pool(
     ceil_mode: bool = False,
     exclusive: bool = True,
 ) -> jax.Array:
-    """The mean of each window of `x`, `(batch, *spatial, channels)`. See `max_pool`.
+    """Takes the mean of each window of a channels-last array, for each channel separately.
 
-    With `exclusive`, the divisor is the number of input cells in the window. Without, it is always
-    the window's size. PyTorch counts padding by default, but not the overhang of `ceil_mode`.
+    By default, padding does not count towards the mean. In PyTorch it does.
+
+    Args:
+        x: `(batch, *spatial, channels)`. If `window` is a sequence, its length is the number of
+            spatial axes, and any number of batch axes may come before them.
+        window: The window's size, as one integer or one for each spatial axis. This is PyTorch's
+            `kernel_size`.
+        stride: The step between windows, in the same form. It defaults to `window`.
+        padding: The cells added at both ends of each spatial axis, which must be fewer than the
+            window's size. Give one integer, or an integer or a `(before, after)` pair for each
+            axis. "VALID" adds none, and "SAME" adds enough to give `ceil(size / stride)` outputs.
+        ceil_mode: Keep a last window that overhangs the padded input, provided that it holds at
+            least one input cell.
+        exclusive: If True, each sum is divided by the number of input cells in its window, as with
+            PyTorch's `count_include_pad=False`. If False, it is divided by the window's full size.
+            That matches PyTorch's default, except that PyTorch never counts the overhang of
+            `ceil_mode`.
+
+    Returns:
+        `(batch, *pooled, channels)`, in the type of `x`, or in float32 if `x` holds integers. An
+            axis of `size` cells becomes `(size + before + after - window) // stride + 1`, or one
+            more if `ceil_mode` keeps a window.
+
+    Raises:
+        ArgumentError: `window`, `stride` or `padding` is malformed, or the padding is not smaller
+            than the window.
+        ShapeError: `x` has too few axes, or the window does not fit in the padded input.
 
     >>> fnn.ops.avg_pool(jnp.arange(5.0).reshape(1, 5, 1), 2, ceil_mode=True).ravel()
     Array([0.5, 2.5, 4. ], dtype=float32)
