@@ -77,7 +77,18 @@ class BERT(Module):
     def __call__(
         self, tokens: ArrayLike, *, mask: ArrayLike | None = None, segments: ArrayLike | None = None
     ) -> jax.Array:
-        """`mask` is True or 1 on real tokens, and `segments` numbers the texts of a pair."""
+        """Encode the tokens, and apply the head if the model has one.
+
+        Args:
+            tokens: Token ids, `(batch, length)`.
+            mask: True or 1 on the real tokens, `(batch, length)`.
+            segments: For pairs of texts, the text that each token belongs to, `(batch, length)`.
+
+        Returns:
+            Logits: `(batch, length, vocabulary)` for masked words, `(batch, classes)` for the
+            sequence, or `(batch, length, classes)` for its tokens. Without a head, it is the last
+            hidden states, `(batch, length, width)`.
+        """
         x, s = self.encode(tokens, mask=mask, segments=segments), self._settings
         if s.head == "words":
             activation = nn.GELU() if s.variant == "roberta" else s.activation

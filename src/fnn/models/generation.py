@@ -62,29 +62,57 @@ def generate(
     stream: Callable[[NDArray[Any]], object] | None = None,
     buffers: Buffers | None = None,
 ) -> jax.Array:
-    """The next `steps` tokens after each prompt, `(batch, steps)`. For NaN logits, the token is -1.
+    """Continue each prompt with a language model, one token at a time.
 
-    Prompts and `steps` are rounded up to a few sizes, and each size is compiled once.
+    Without a `key` it takes the likeliest token at each step, and with one it samples. Unlike
+    `generate` in transformers, it returns only the new tokens, and it reads no settings from a
+    checkpoint. The prompts' length and `steps` are each rounded up to 16, 32, 48, 64, 96, 128 and
+    so on, and each pair of sizes is compiled once.
+
+    A model of your own needs two methods. `init_cache(batch, capacity)` returns an empty cache.
+    `decode(tokens, cache, *, mask)` returns the logits after the last of `tokens`,
+    `(batch, vocabulary)`, and the new cache. Its `mask`, `(batch, capacity)`, is False at the
+    padding. If `decode` takes no `mask`, all prompts must have the same length, and no size is
+    rounded. If the model has Embeddings named `tokens` and `positions`, the prompts' ids and
+    lengths are checked against them.
+
+    An encoder-decoder has `begin(tokens, capacity, *, mask)` in place of `init_cache`. That method
+    returns the decoder's first input and a cache, and `decode` is then given no mask.
 
     Args:
-        model: It has `decode(tokens, cache, *, mask) -> (logits, cache)`, for the logits after the
-            last of `tokens`, and `init_cache(batch, capacity)`. `mask`, `(batch, capacity)`, is
-            False at the padding; a `decode` without it takes prompts of one length. In place of
-            `init_cache`, an encoder-decoder has `begin(tokens, capacity, *, mask)`, which gives the
-            decoder's first input and a cache, and its `decode` gets no mask. Ids and lengths are
-            checked against its Embeddings `tokens` and `positions`, if it has such.
+        model: A `GPT2`, a language model from `pretrained`, or your own. It runs in evaluation
+            mode.
+        params: The model's weights, from `init`, `pretrained` or training.
         prompt: Token ids, `(batch, length)`, or a list of prompts of any lengths.
-        key: Without it, the likeliest token is taken.
-        temperature: Divides the logits. It is 1 by default, and 0 is greedy.
-        top_k, top_p: Draw from so many of the likeliest tokens, and of those from the fewest that
-            hold this share of the probability.
-        repetition_penalty: Divides the positive logits of the tokens so far, and multiplies their
-            negative ones.
-        mask: True or 1 on the real tokens of `prompt`.
-        stop: Tokens that end a row, as its last. The work ends when all rows have.
-        fill: What follows a row's end. By default it is the first of `stop`.
-        stream: Is called with each step's tokens, `(batch,)`, as they come.
-        buffers: Those of a model that has any.
+        steps: The most tokens to add to each prompt, like `max_new_tokens` in transformers.
+        key: The random key to sample with, such as `jax.random.key(0)`. The same key gives the same
+            tokens.
+        temperature: The logits are divided by it before sampling. It is 1 by default, and 0 always
+            takes the likeliest token.
+        top_k: Sample from only this many of the likeliest tokens. By default there is no limit,
+            where transformers has 50.
+        top_p: Sample from only the fewest likeliest tokens that hold this share of the probability.
+            It applies after `top_k`.
+        repetition_penalty: Above 1, it discourages the tokens that the text already has. Their
+            positive logits are divided by it, and their negative ones are multiplied by it.
+        mask: For a `prompt` that is already padded, True or 1 on its real tokens, in its shape. The
+            padding may be on either side.
+        stop: One or more tokens that end a row. The stop token is kept as the row's last, and the
+            work ends early once every row has ended.
+        fill: The id that pads a row after its end. By default it is the first of `stop`.
+        stream: A function that is called after each step with that step's tokens, `(batch,)`.
+        buffers: The model's buffers, if it has any.
+
+    Returns:
+        The new token ids, `(batch, steps)`, without the prompts. Where the logits held NaN, the id
+        is -1.
+
+    Raises:
+        ShapeError: `prompt` is not rows of integers, `mask` does not fit it, the prompt and `steps`
+            do not fit in the model's context, or `decode` returns logits of another rank.
+        ArgumentError: `temperature`, `top_k` or `top_p` asks for sampling and there is no `key`; an
+            option or a token id is out of range; a prompt has no real token; prompts of unequal
+            length come with a `mask`; or the model lacks the methods above.
 
     >>> model = fnn.models.GPT2(100, context=32, width=16, depth=2, heads=2)
     >>> params, key = model.init(jax.random.key(0)), jax.random.key(1)

@@ -23,11 +23,31 @@ from fnn.ops.products import add_shared
 
 
 class GPT2(Module):
-    """From token ids, `(batch, length)`, to logits, `(batch, length, vocabulary)`.
+    """The GPT-2 language model, which predicts each token from those before it.
 
-    The defaults are those of the smallest GPT-2, but without dropout. The output layer is tied to
-    the embedding. With `repeat`, `blocks` is one `fnn.nn.Repeat`, and depth costs no compile time.
-    `attention_dropout` and `embedding_dropout` replace `dropout` in those places.
+    The defaults are those of the smallest GPT-2, except that there is no dropout, where
+    transformers has 0.1. The output layer shares its weights with the token embedding. For trained
+    weights use `pretrained`, and to continue a text use `generate`.
+
+    Args:
+        vocabulary: The number of different tokens.
+        context: The most tokens that a sequence can have.
+        width: The size of the embeddings and of the hidden states.
+        depth: The number of transformer blocks.
+        heads: The number of attention heads. It must divide `width`.
+        dropout: The rate of dropout on the embeddings, on the attention weights, and on the output
+            of each attention and each MLP.
+        repeat: Make `blocks` one `fnn.nn.Repeat` instead of a list. The block is then compiled once
+            whatever the depth, and its parameters are stacked along a first axis of size `depth`.
+        hidden: The width inside each block's MLP. By default it is `4 * width`.
+        eps: What each LayerNorm adds to the variance.
+        activation: The function inside each MLP. By default it is the tanh approximation of GELU.
+        attention_dropout: A rate that replaces `dropout` for the attention weights.
+        embedding_dropout: A rate that replaces `dropout` for the embeddings.
+
+    Raises:
+        ArgumentError: A size is not a positive integer, `heads` does not divide `width`, or a rate
+            is not between 0 and 1.
 
     >>> model = fnn.models.GPT2(100, context=32, width=16, depth=2, heads=2)
     >>> model.apply(model.init(jax.random.key(0)), jnp.array([[1, 2, 3]])).shape
@@ -87,22 +107,71 @@ class GPT2(Module):
         self._source = Source()
 
     def __call__(self, tokens: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
-        """`mask` is True or 1 on real tokens. Padding takes up no position."""
+        """Predict the next token at every position.
+
+        Args:
+            tokens: Token ids, `(batch, length)`.
+            mask: True or 1 on the real tokens and False or 0 on the padding, `(batch, length)`.
+                Padding takes up no position, so it may be on either side.
+
+        Returns:
+            Logits, `(batch, length, vocabulary)`. Those at position `i` are for token `i + 1`.
+
+        Raises:
+            ShapeError: `tokens` is empty or holds no integers, `mask` does not fit it, or there is
+                no mask and `length` exceeds `context`.
+            ArgumentError: An id is outside the vocabulary, or `mask` marks more than `context` real
+                tokens in a row. Under `jax.jit` these give NaN instead.
+        """
         x = self._embed(tokens, mask, 0)
         x = stacks.through(self.blocks, x, **_masking(mask))
         return self.tokens.attend(self.norm(x))
 
     def init_cache(self, batch: int, capacity: int) -> Tree:
-        """An empty cache for `decode`, with room for `capacity` tokens."""
+        """Make an empty cache of attention keys and values for `decode`. It needs no parameters.
+
+        Args:
+            batch: The number of sequences that are decoded together.
+            capacity: The most tokens that each sequence will have, counting prompt and padding.
+
+        Returns:
+            A list with an `fnn.nn.KVCache` for each block. With `repeat`, it is one `KVCache` whose
+            arrays have a first axis of size `depth`.
+
+        Raises:
+            ArgumentError: `capacity` is not a positive integer.
+        """
         return stacks.empty_caches(self.blocks, batch, capacity)
 
     @as_layer
     def decode(
         self, tokens: ArrayLike, cache: Tree, *, mask: ArrayLike | None = None
     ) -> tuple[jax.Array, Tree]:
-        """The logits after `tokens`, `(batch, vocabulary)`, and the cache that has them in it.
+        """Read more tokens after those in `cache`, and predict the one that follows.
 
-        `mask` covers the whole cache.
+        `generate` calls this for you. To write a loop of your own, run it with `fnn.call`, which
+        supplies the parameters.
+
+        Args:
+            tokens: The ids that the cache has not seen yet, `(batch, new)`.
+            cache: What `init_cache` or the previous call returned. It is not modified.
+            mask: False or 0 on the padding. It covers the whole cache, `(batch, capacity)`.
+
+        Returns:
+            The logits after the last of `tokens`, `(batch, vocabulary)`, and a new cache that
+            includes `tokens`.
+
+        Raises:
+            ShapeError: `tokens` is empty, or it or `mask` does not fit the cache.
+            ArgumentError: An id is outside the vocabulary, or the cache or the context is full.
+                Under `jax.jit` these give NaN instead.
+
+        >>> model = fnn.models.GPT2(100, context=32, width=16, depth=1, heads=2)
+        >>> params, ctx = model.init(jax.random.key(0)), fnn.Context(train=False)
+        >>> tokens, cache = jnp.array([[1, 2, 3]]), model.init_cache(1, 8)
+        >>> (logits, cache), _ = fnn.call(fnn.models.GPT2.decode, model, params, ctx, tokens, cache)
+        >>> logits.shape, int(cache[0].length)
+        ((1, 100), 3)
         """
         warn_unless_decoded_alike(self)
         cache = [*cache] if isinstance(cache, tuple) else cache

@@ -14,7 +14,16 @@ from fnn.ops import max_pool
 
 
 class LeNet(Module):
-    """From images of shape `(..., 28, 28, 1)` to logits of shape `(..., classes)`.
+    """A small convolutional classifier for grey images of 28x28 pixels, such as MNIST's.
+
+    It has two 5x5 convolutions, of 20 and 50 channels, and then one Linear layer. Each convolution
+    is followed by ReLU and 2x2 max pooling.
+
+    Args:
+        classes: The number of logits for each image.
+
+    Raises:
+        ArgumentError: `classes` is not a positive integer.
 
     >>> model = fnn.models.LeNet()
     >>> model.apply(model.init(jax.random.key(0)), jnp.zeros((2, 28, 28, 1))).shape
@@ -30,6 +39,18 @@ class LeNet(Module):
         self.fc = nn.Linear(800, classes, weight_init=Normal(0.0, spread))
 
     def __call__(self, images: ArrayLike) -> jax.Array:
+        """Score each image for each class.
+
+        Args:
+            images: `(..., 28, 28, 1)`. The channel comes last, unlike in PyTorch.
+
+        Returns:
+            Logits, `(..., classes)`.
+
+        Raises:
+            ShapeError: The images have more than one channel, or a size that does not leave 4x4
+                feature maps for the Linear layer.
+        """
         x = max_pool(jax.nn.relu(self.conv1(images)), (2, 2))
         x = max_pool(jax.nn.relu(self.conv2(x)), (2, 2))
         return self.fc(jax.lax.collapse(x, -3))

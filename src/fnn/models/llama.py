@@ -85,7 +85,17 @@ class Llama(Module):
         self.head = nn.Linear(s.width, outputs, bias=False, weight_init=init) if own else None
 
     def __call__(self, tokens: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
-        """`mask` is True or 1 on real tokens. A classifier reads the last that is no padding."""
+        """Run the decoder, and apply the head if the model has one.
+
+        Args:
+            tokens: Token ids, `(batch, length)`.
+            mask: True or 1 on the real tokens, `(batch, length)`. Padding may be on either side.
+
+        Returns:
+            The logits of each next token, `(batch, length, vocabulary)`. A classifier reads the
+            last token that is not padding, and gives `(batch, classes)`. Without a head, it is the
+            last hidden states, `(batch, length, width)`.
+        """
         x = self._embed(tokens, mask)
         positions = stacks.positions_of(mask, 0, x.shape[-2])
 

@@ -12,7 +12,19 @@ from fnn.core.module import Module
 
 
 class MLP(Module):
-    """Linear `layers` from `(..., sizes[0])` to `(..., sizes[-1])`, with activations between them.
+    """A multilayer perceptron: Linear layers with an activation and dropout between them.
+
+    Nothing follows the last layer, so a classifier gives logits. The layers are at the paths
+    `layers/0`, `layers/1` and so on.
+
+    Args:
+        sizes: The width of the input, of each hidden layer, and of the output.
+        activation: The function or layer that follows each hidden layer.
+        dropout: The share of the hidden activations that is zeroed in training.
+
+    Raises:
+        ArgumentError: `sizes` is not a list of at least two positive integers, or `dropout` is not
+            between 0 and 1.
 
     >>> model = fnn.models.MLP([784, 256, 10])
     >>> model.apply(model.init(jax.random.key(0)), jnp.ones((2, 784))).shape
@@ -33,6 +45,17 @@ class MLP(Module):
         self.drop = nn.Dropout(dropout)
 
     def __call__(self, x: ArrayLike) -> jax.Array:
+        """Apply the layers to the last axis of `x`.
+
+        Args:
+            x: Features, `(..., sizes[0])`. Flatten images first.
+
+        Returns:
+            The last layer's output, `(..., sizes[-1])`.
+
+        Raises:
+            ShapeError: The last axis of `x` does not have the size `sizes[0]`.
+        """
         for layer in self.layers[:-1]:
             x = self.drop(self.activation(layer(x)))
         return self.layers[-1](x)

@@ -52,10 +52,22 @@ class Bottleneck(Module):
 
 
 class ResNet(Module):
-    """From images, `(batch, height, width, in_channels)`, to logits, `(batch, classes)`.
+    """A residual network that classifies images, with random weights.
 
-    `depth` is 18, 34, 50, 101 or 152, or 20 for 32x32 images. Shortcuts that change shape are
-    projections. With no `classes`, it gives the pooled features.
+    Its layers have the names that they have in timm and torchvision. Where a block changes the
+    shape of its input, the shortcut is a 1x1 convolution and a BatchNorm. The statistics of
+    BatchNorm are buffers, so run the model with `fnn.predict` rather than `apply`. For trained
+    weights, use `pretrained`.
+
+    Args:
+        depth: 18, 34, 50, 101 or 152 for the ImageNet networks, or 20 for the small network that
+            is made for 32x32 images.
+        classes: The number of logits for each image. With 0, the model has no classifier and gives
+            the pooled features.
+        in_channels: The number of channels in an image.
+
+    Raises:
+        ArgumentError: `depth` is none of those, or `classes` or `in_channels` is out of range.
 
     >>> fnn.summary(fnn.models.ResNet(50)).parameters
     25557032
@@ -82,6 +94,19 @@ class ResNet(Module):
         self._source = Source()
 
     def __call__(self, images: ArrayLike) -> jax.Array:
+        """Score each image for each class.
+
+        Args:
+            images: `(batch, height, width, in_channels)`, of any height and width. The channels
+                come last, unlike in PyTorch. A single image needs a batch axis too.
+
+        Returns:
+            Logits, `(batch, classes)`. With `classes=0` it is the features, `(batch, features)`, of
+            which there are 64 at depth 20, 512 at depths 18 and 34, and otherwise 2048.
+
+        Raises:
+            ShapeError: The last axis of `images` does not have the size `in_channels`.
+        """
         x = self.maxpool(jax.nn.relu(self.bn1(self.conv1(images))))
         for name in self._stages:
             x = getattr(self, name)(x)

@@ -109,7 +109,21 @@ class T5(Module):
     def __call__(
         self, tokens: ArrayLike, previous: ArrayLike | None = None, *, mask: ArrayLike | None = None
     ) -> jax.Array:
-        """`mask` is True or 1 on the real `tokens`. `previous` is padded on the right."""
+        """Encode `tokens`, and predict the token after each of `previous`.
+
+        Args:
+            tokens: The encoder's input ids, `(batch, length)`.
+            previous: The decoder's input ids, `(batch, steps)`. They begin with `start` and are
+                padded on the right. A model without a decoder takes none.
+            mask: True or 1 on the real `tokens`, `(batch, length)`.
+
+        Returns:
+            Logits, `(batch, steps, vocabulary)`. Without a head it is the decoder's last hidden
+            states, and without a decoder the encoder's.
+
+        Raises:
+            ArgumentError: `previous` is missing, or is given to a model without a decoder.
+        """
         if (previous is None) != (self.decoder is None):
             raise ArgumentError("T5 takes the decoder's input, previous, unless it has no decoder")
         encoded = self.encode(tokens, mask=mask)

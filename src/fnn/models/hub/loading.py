@@ -53,26 +53,55 @@ def pretrained(
     repeat: bool = False,
     placement: Placement | None = None,
 ) -> tuple[Any, Params, Buffers]:
-    """`(model, params, buffers)` of a checkpoint, whose `config.json` chooses the family.
+    """Load a Hugging Face checkpoint as an fnn model with its weights.
 
-    The families are BERT, RoBERTa, XLM-RoBERTa and DistilBERT; ViT and DINOv2; Llama, SmolLM,
-    Mistral, Qwen2 and Qwen3; T5; GPT-2; and timm's plain ResNets. With a head, a model gives
-    logits, and without one the last hidden states; GPT-2 always gives logits. No code of the
-    checkpoint's ever runs.
+    The checkpoint's `config.json` chooses the family. Weights are read from safetensors files only,
+    and no code of the checkpoint's ever runs. `preprocessor` makes the model's inputs, and
+    `fnn.predict(model, params, buffers, *inputs)` runs it. The families take these inputs:
+
+    - BERT, RoBERTa, XLM-RoBERTa and DistilBERT: `(tokens, *, mask=None, segments=None)`.
+    - GPT-2, Llama, SmolLM, Mistral, Qwen2 and Qwen3: `(tokens, *, mask=None)`.
+    - T5: `(tokens, previous, *, mask=None)`. `previous` is the decoder's input, which begins with
+      the id `model.start`.
+    - ViT, DINOv2 and timm's plain ResNets: `(images)`, as `(batch, height, width, channels)`.
+
+    `tokens` holds ids, `(batch, length)`, and `mask` is True or 1 on the real ones. A model returns
+    one array: logits if it has a head, and otherwise the last hidden states, or a ResNet's pooled
+    features. GPT-2 always gives logits.
 
     Args:
-        name: A folder, or a name on the Hugging Face Hub, which needs the `pretrained` extra.
-        classes: Replace any head with a fresh classifier. A trained pooler before it stays.
-        dtype: In which to hold the weights and to compute. It is float32 whatever the file has.
+        name: A local folder, or a name on the Hugging Face Hub. Downloading needs fnn's
+            `pretrained` extra.
+        classes: Replace any head with an untrained classifier of this many classes. A trained
+            pooler before the head stays. GPT-2 and T5 cannot take one.
+        dtype: The type in which to hold the weights and to compute. By default it is float32,
+            whatever the file has.
         revision: A branch, tag or commit on the Hub.
-        head: Whether that classifier is for the "sequence" or for its "tokens". By default it is
-            of the checkpoint's own kind, or else for the sequence.
-        key: From which that classifier is drawn, in place of seed 0.
-        repeat: Stack the blocks in an `fnn.nn.Repeat`, so that depth costs no compile time.
-        placement: Put each array on its devices as it is read.
+        head: Whether the new classifier labels the whole `"sequence"` or, in the BERT families,
+            each of its `"tokens"`. By default it is of the same kind as the checkpoint's own
+            classifier, or else for the sequence.
+        key: The random key that initializes the new classifier. By default it is that of seed 0.
+        repeat: Stack the blocks in an `fnn.nn.Repeat`, so that the block is compiled once whatever
+            the depth. A ResNet cannot be stacked.
+        placement: An `fnn.parallel.Placement`. Each array goes to its devices as soon as it is
+            read.
+
+    Returns:
+        `(model, params, buffers)`. The model holds no arrays itself. `buffers` has a ResNet's
+        BatchNorm statistics, and is empty for the other families.
 
     Raises:
-        ArgumentError: The config has a value that changes the result, and that fnn lacks.
+        FileError: The checkpoint cannot be found, downloaded or read, or has no safetensors file.
+        ArgumentError: fnn lacks the family, its head, or a setting in the config that changes the
+            result; `head` or `key` is given without `classes`; or an option does not suit the
+            family, such as float16 for T5.
+        TreeError: The tensors do not fit the model that the config describes.
+        ExtraError: `name` is not a folder, and `huggingface_hub` is not installed.
+
+    >>> name = "distilbert/distilgpt2"
+    >>> model, params, buffers = fnn.models.pretrained(name)  # doctest: +SKIP
+    >>> model.apply(params, jnp.array([[464, 3290]])).shape  # doctest: +SKIP
+    (1, 2, 50257)
     """
     if classes is None and (head is not None or key is not None):
         raise ArgumentError("head= and key= are for a fresh head, which needs classes=")

@@ -29,15 +29,30 @@ _FREE = "dropout", "algorithm", "torch_convention"
 def save_pretrained(
     folder: PathLike, model: Module, params: Params, buffers: Buffers | None = None
 ) -> None:
-    """Write `config.json` and `model.safetensors`, which transformers loads, or for a ResNet timm.
+    """Write a model as a Hugging Face checkpoint: `config.json` and `model.safetensors`.
+
+    `pretrained` loads the folder again, and so does transformers, or timm for a ResNet. To add the
+    tokenizer or the image settings, call `save(folder)` on the model's `preprocessor`.
 
     Args:
-        folder: It is made if need be, and its other files stay.
-        model: One from `pretrained`, a `GPT2` or a `ResNet`. Merge any LoRA first.
-        params, buffers: Its arrays, which keep their types.
+        folder: Where to write. It is created if need be. The two files are replaced, and any others
+            stay.
+        model: A model from `pretrained`, a `GPT2` or a `ResNet`. Merge any LoRA into it first.
+        params, buffers: The model's arrays, which are saved in the types that they have.
 
     Raises:
-        ArgumentError: The model has been changed in a way that its config cannot say.
+        ArgumentError: The model is of another kind, or has been changed in a way that its config
+            cannot describe.
+        TreeError: `params` or `buffers` does not fit the model.
+        FileError: The files cannot be written.
+
+    >>> model = fnn.models.GPT2(100, context=32, width=16, depth=1, heads=2)
+    >>> fnn.models.save_pretrained(folder, model, model.init(jax.random.key(0)))
+    >>> sorted(path.name for path in folder.iterdir())
+    ['config.json', 'model.safetensors']
+    >>> loaded, params, buffers = fnn.models.pretrained(folder)
+    >>> params["tokens"]["weight"].shape
+    (100, 16)
     """
     origin = _origin(model)
     config, tensors = json.loads(origin.config), to_torch(model, params, buffers)
