@@ -1,4 +1,12 @@
-"""Layers. Inputs are channels-last, and a layer computes in the float type of its input."""
+"""Layers.
+
+Inputs have their channels last, so a batch of images is `(batch, height, width, channels)`. A layer
+computes in the float type of its input.
+
+A layer holds no arrays. `layer.init(key)` makes its parameters, as a nested dict, and
+`layer.apply(params, x)` calls it with them. A layer without parameters takes `{}`. A path such as
+`input/weight` stands for `params["input"]["weight"]`.
+"""
 
 from fnn.nn.activations import (
     ELU,

@@ -18,9 +18,18 @@ _ATTEMPTS = 10  # at a box that fits, as in torchvision
 
 
 class RandomCrop(Module):
-    """Pads images, `(batch, height, width, channels)`, with zeros, and cuts `size` out of each.
+    """Pads images with zeros, and cuts a box of a fixed size out of each.
 
-    In training each image gets a place of its own, and in evaluation the centre is taken.
+    In training, each image's box is at a random place of its own. In evaluation, the box is at the
+    centre, whereas torchvision's `RandomCrop` is always random.
+
+    Args:
+        size: The size of the box, as one integer or `(height, width)`.
+        padding: The number of zero pixels added on each of the four sides before cutting.
+
+    Raises:
+        ArgumentError: `size` is not one or two positive integers, or `padding` is not an integer of
+            at least 0.
 
     >>> fnn.nn.RandomCrop(24, padding=2).apply({}, jnp.ones((8, 28, 28, 1))).shape
     (8, 24, 24, 1)
@@ -31,6 +40,19 @@ class RandomCrop(Module):
         self.padding = check_int("padding", padding, 0)
 
     def __call__(self, images: ArrayLike) -> jax.Array:
+        """Crops each image.
+
+        Args:
+            images: `(batch, height, width, channels)`.
+
+        Returns:
+            `(batch, *size, channels)`, in the type of `images`.
+
+        Raises:
+            ShapeError: `images` does not have four axes, or the padded images are smaller than
+                `size`.
+            EffectError: In training, the `fnn.Context` has no random key.
+        """
         edge = (self.padding, self.padding)
         x = jnp.pad(_images(images), [(0, 0), edge, edge, (0, 0)])
         (height, width), channels = self.size, x.shape[3]
@@ -50,15 +72,20 @@ class RandomCrop(Module):
 
 
 class RandomResizedCrop(Module):
-    """Cuts a random box out of each image, `(batch, height, width, channels)`, and resizes it.
+    """Cuts a box of random area and shape out of each image, and resizes it to `size`.
 
-    Boxes are drawn as in torchvision, and resized bilinearly with antialiasing, into floats. In
-    evaluation, and if ten draws do not fit, the box is the largest central one within `ratio`.
+    In training, each image gets its own box, drawn as in torchvision. In evaluation, or if none of
+    ten draws fits in the image, the box is the largest central one whose shape is within `ratio`.
+    The resizing is bilinear and antialiased.
 
     Args:
-        size: That of the result: one integer, or `(height, width)`.
-        scale: The least and the most of the image's area that a box has.
-        ratio: The least and the most of a box's width over its height.
+        size: The size of the result, as one integer or `(height, width)`.
+        scale: The smallest and the largest share of the image's area that a box may cover.
+        ratio: The smallest and the largest value of a box's width divided by its height.
+
+    Raises:
+        ArgumentError: `size` is not one or two positive integers, `scale` or `ratio` is not an
+            ordered pair of positive numbers, or `scale` goes above 1.
 
     >>> ctx = fnn.Context(train=True, key=jax.random.key(0))
     >>> fnn.nn.RandomResizedCrop(24).run({}, ctx, jnp.ones((8, 32, 48, 3)))[0].shape
@@ -76,6 +103,19 @@ class RandomResizedCrop(Module):
         self.scale, self.ratio = _bounds("scale", scale, 1), _bounds("ratio", ratio, math.inf)
 
     def __call__(self, images: ArrayLike) -> jax.Array:
+        """Crops and resizes each image.
+
+        Args:
+            images: `(batch, height, width, channels)`.
+
+        Returns:
+            `(batch, *size, channels)`, in the type of `images`. Integer images become float32, and
+                their values are not rescaled.
+
+        Raises:
+            ShapeError: `images` does not have four axes.
+            EffectError: In training, the `fnn.Context` has no random key.
+        """
         x = floating(_images(images))
         whole = jnp.array(x.shape[1:3], jnp.int32)
         sides = jnp.broadcast_to(self._central(*x.shape[1:3]), (x.shape[0], 2))
@@ -118,18 +158,34 @@ class RandomResizedCrop(Module):
 
 
 class RandomFlip(Module):
-    """In training, mirrors each image, `(batch, height, width, channels)`, with probability 1/2.
+    """In training, mirrors each image with probability 1/2. In evaluation, nothing changes.
 
-    Left and right trade places, or top and bottom if `vertical`.
+    Args:
+        vertical: Swap the top and the bottom, instead of the left and the right.
 
     >>> ctx = fnn.Context(train=True, key=jax.random.key(0))
-    >>> y, ctx = fnn.nn.RandomFlip().run({}, ctx, jnp.ones((8, 28, 28, 1)))
+    >>> images = jnp.tile(jnp.array([1, 2]).reshape(1, 1, 2, 1), (32, 1, 1, 1))
+    >>> y, ctx = fnn.nn.RandomFlip().run({}, ctx, images)
+    >>> np.unique(y.reshape(32, 2), axis=0).tolist()
+    [[1, 2], [2, 1]]
     """
 
     def __init__(self, *, vertical: bool = False) -> None:
         self.vertical = vertical
 
     def __call__(self, images: ArrayLike) -> jax.Array:
+        """Decides for each image separately whether to mirror it.
+
+        Args:
+            images: `(batch, height, width, channels)`.
+
+        Returns:
+            Images of the same shape and type.
+
+        Raises:
+            ShapeError: `images` does not have four axes.
+            EffectError: In training, the `fnn.Context` has no random key.
+        """
         x = _images(images)
         if not is_training(self):
             return x

@@ -16,10 +16,22 @@ from fnn.core.wrapper import ForwardingWrapper, Pure, Wrapper
 
 
 class Sequential(Module):
-    """Calls its layers in order. A layer is a Module, or any function of one argument.
+    """Calls its layers in order, each on the output of the one before.
 
-    Positional layers get the paths "0", "1" and so on, which change when one is inserted. Named
-    layers keep their paths, and so their saved weights. They run after the positional ones.
+    A layer is a module, or any function of one argument. `net[0]` or `net["name"]` gives one layer,
+    and `len(net)` their number. Slices are not supported.
+
+    Args:
+        *layers: Layers whose parameters are under the paths `0`, `1` and so on. These paths change
+            when a layer is inserted, and saved weights then no longer match.
+        **named: Layers whose parameters are under their names, which do not change when a layer is
+            inserted. They run after the positional layers, in the order given.
+
+    Raises:
+        ArgumentError: A layer is not callable, or is a class instead of an instance, or a name is
+            already taken.
+        DefinitionError: A layer is named `init`, `init_buffers`, `apply` or `run`, or the same
+            instance of a module with parameters is given twice.
 
     >>> net = fnn.nn.Sequential(fc=fnn.nn.Linear(4, 8), act=jax.nn.relu, out=fnn.nn.Linear(8, 2))
     >>> list(net.init(jax.random.key(0))), net[-1].out_features
@@ -39,6 +51,14 @@ class Sequential(Module):
         self._order = tuple(name for name, _ in items)
 
     def __call__(self, x: Any) -> Any:
+        """Passes `x` through every layer.
+
+        Args:
+            x: Whatever the first layer takes.
+
+        Returns:
+            The output of the last layer, or `x` if there are no layers.
+        """
         for name in self._order:
             x = self[name](x)
         return x
@@ -52,9 +72,20 @@ class Sequential(Module):
 
 
 class Remat(ForwardingWrapper):
-    """`layer`, recomputed in the backward pass to save memory. See `jax.checkpoint` for `policy`.
+    """Saves memory by recomputing a layer's intermediate values in the backward pass.
 
-    Paths, initial values, dropout masks and buffers are those of `layer` itself.
+    This is gradient checkpointing, as in `torch.utils.checkpoint`. The wrapper is called as `layer`
+    is, and has its methods. The paths and initial values of the parameters, the dropout masks and
+    the buffers are the same as without the wrapper.
+
+    Args:
+        layer: The module to recompute.
+        policy: Which intermediate values to keep after all, as one of `jax.checkpoint_policies`.
+            For example, `dots_saveable` keeps the results of matrix products. By default only the
+            layer's inputs are kept.
+
+    Raises:
+        ArgumentError: `layer` is not a module.
 
     >>> list(fnn.nn.Remat(fnn.nn.Linear(4, 4)).init(jax.random.key(0)))
     ['weight', 'bias']
@@ -71,10 +102,20 @@ class Remat(ForwardingWrapper):
 
 
 class Repeat(Wrapper):
-    """`count` copies of `layer` in a row, as a scan, so that depth costs no compile time.
+    """Runs `count` copies of a layer in a row, each on the output of the one before.
 
-    Each copy has its own parameters and buffers, stacked on a new first axis under the paths of
-    `layer`, and draws its own keys. Further arguments go to every copy.
+    The copies run in a compiled loop, `jax.lax.scan`, so the compile time does not grow with
+    `count`. Each copy has its own parameters and buffers, and draws its own random keys. The arrays
+    have the paths that they have in `layer`, and are stacked along a new first axis of size
+    `count`.
+
+    Args:
+        layer: The module to repeat. Its output must have the same shape and type as its first
+            argument.
+        count: The number of copies.
+
+    Raises:
+        ArgumentError: `layer` is not a module, or `count` is not a positive integer.
 
     >>> tower = fnn.nn.Repeat(fnn.nn.Linear(4, 4), 12)
     >>> params = tower.init(jax.random.key(0))
@@ -87,13 +128,51 @@ class Repeat(Wrapper):
         self.count = check_int("count", count)
 
     def __call__(self, x: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Computes `x = layer(x, *args, **kwargs)` with each copy in turn.
+
+        Args:
+            x: The first copy's input: an array, or a tuple or dict of arrays.
+            *args: Further arguments. Every copy gets the same ones.
+            **kwargs: Keyword arguments, such as a mask, which every copy gets too.
+
+        Returns:
+            The last copy's output, with the shapes and types of `x`.
+
+        Raises:
+            ShapeError: The layer's output differs from its input in structure, shape or type.
+        """
         return self.scan(lambda layer, x, _: (layer(x, *args, **kwargs), None), x)[0]
 
     @as_layer
     def scan(
         self, fn: Callable[[Any, Tree, Tree], tuple[Tree, Tree]], carry: Tree, xs: Tree = None
     ) -> tuple[Tree, Tree]:
-        """`jax.lax.scan` over the copies, with `fn(layer, carry, x) -> (carry, y)`."""
+        """Loops over the copies with a function of your own, as `jax.lax.scan` does.
+
+        Use it to call another method of the layer, to give each copy an input of its own, such as
+        its cache, or to collect an output from each.
+
+        Args:
+            fn: Called as `fn(layer, carry, x)`, where `layer` is one copy with its parameters in
+                place and `x` is that copy's slice of `xs`. It returns `(carry, y)`.
+            carry: The arrays that are passed from each copy to the next.
+            xs: An array, or a tuple or dict of arrays, whose first axis has the size `count`. If it
+                is None, so is each `x`.
+
+        Returns:
+            The last carry, and every `y` stacked along a new first axis of size `count`.
+
+        Raises:
+            ShapeError: `fn` returns a carry that differs from the one it was given in structure,
+                shape or type.
+
+        >>> def every_output(tower, x):
+        ...     return tower.scan(lambda layer, x, _: (layer(x),) * 2, x)[1]
+        >>> tower = fnn.nn.Repeat(fnn.nn.Linear(4, 4), 3)
+        >>> params, ctx = tower.init(jax.random.key(0)), fnn.Context(train=False)
+        >>> fnn.call(every_output, tower, params, ctx, jnp.ones(4))[0].shape
+        (3, 4)
+        """
 
         def scanned(pure: Pure, params: Params, ctx: Context) -> tuple[Any, Context, list[Any]]:
             def body(loop: Tree, own: Tree) -> tuple[Tree, Tree]:

@@ -19,7 +19,11 @@ def check_rate(name: str, rate: float) -> float:
 
 
 class Dropout(Module):
-    """In training, zeroes each element with probability `rate` and scales up the rest.
+    """In training, zeroes each element with probability `rate`.
+
+    The other elements are divided by `1 - rate`, which keeps the expected value. In evaluation,
+    nothing changes. The layer is in training mode in `fnn.fit`, and in `run` with
+    `fnn.Context(train=True, key=key)`. `apply` and `fnn.predict` are evaluation mode.
 
     >>> ctx = fnn.Context(train=True, key=jax.random.key(0))
     >>> y, ctx = fnn.nn.Dropout(0.5).run({}, ctx, jnp.ones(100))
@@ -28,9 +32,31 @@ class Dropout(Module):
     """
 
     def __init__(self, rate: float) -> None:
+        """Sets the rate.
+
+        Args:
+            rate: The probability of being zeroed: PyTorch's `p`. It has no default, and cannot be
+                1.
+
+        Raises:
+            ArgumentError: `rate` is outside `[0, 1)`.
+        """
         self.rate = check_rate("rate", rate)
 
     def __call__(self, x: ArrayLike) -> jax.Array:
+        """Applies dropout in training, and leaves the values as they are in evaluation.
+
+        Args:
+            x: Any shape for `Dropout`, `(batch, ..., channels)` for `ChannelDropout`, and
+                `(batch, ...)` for `DropPath`.
+
+        Returns:
+            An array of the same shape, in the type of `x`, or in float32 if `x` holds integers.
+
+        Raises:
+            ShapeError: A `ChannelDropout` or a `DropPath` is given fewer than two axes.
+            EffectError: In training, `rate` is above 0 and the `fnn.Context` has no random key.
+        """
         x = floating(x)
         drawn = self._drawn(x.shape)
         if not is_training(self) or self.rate == 0:
@@ -43,10 +69,10 @@ class Dropout(Module):
 
 
 class ChannelDropout(Dropout):
-    """In training, zeroes whole channels of each example of `(batch, ..., channels)`.
+    """In training, zeroes each whole channel of each example with probability `rate`.
 
-    Each goes with probability `rate`, and the rest are scaled up: PyTorch's `Dropout2d`, for any
-    number of spatial axes.
+    This is PyTorch's `Dropout2d`, for inputs of shape `(batch, ..., channels)` with any number of
+    spatial axes. The other channels are divided by `1 - rate`. In evaluation, nothing changes.
 
     >>> ctx = fnn.Context(train=True, key=jax.random.key(0))
     >>> y, ctx = fnn.nn.ChannelDropout(0.5).run({}, ctx, jnp.ones((8, 5, 5, 16)))
@@ -59,9 +85,10 @@ class ChannelDropout(Dropout):
 
 
 class DropPath(Dropout):
-    """In training, zeroes whole examples of `(batch, ...)`: stochastic depth, in a residual branch.
+    """In training, zeroes each whole example of `(batch, ...)` with probability `rate`.
 
-    Each goes with probability `rate`, and the rest are scaled up.
+    At the end of a residual branch, this is stochastic depth. The other examples are divided by
+    `1 - rate`. In evaluation, nothing changes.
 
     >>> ctx = fnn.Context(train=True, key=jax.random.key(0))
     >>> y, ctx = fnn.nn.DropPath(0.5).run({}, ctx, jnp.ones((8, 16)))

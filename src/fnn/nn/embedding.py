@@ -17,9 +17,19 @@ from fnn.ops.products import dense
 
 
 class Embedding(Module):
-    """Looks up integer ids of shape `(...)` in `weight`, `(count, features)`.
+    """A table that holds a trained vector for each integer id.
 
-    An id out of range, or negative, raises. Under `jax.jit` it gives NaN.
+    The only parameter is `weight`, `(count, features)`, and the layer computes `weight[ids]`. It
+    has no equivalent of PyTorch's `padding_idx`.
+
+    Args:
+        count: The number of ids, such as the size of the vocabulary: PyTorch's `num_embeddings`.
+        features: The size of each vector: PyTorch's `embedding_dim`.
+        weight_init: The initializer of `weight`. The default is standard normal, as in PyTorch.
+        dtype: The type in which `weight` is stored.
+
+    Raises:
+        ArgumentError: `count` or `features` is not a positive integer.
 
     >>> layer = fnn.nn.Embedding(100, 8)
     >>> layer.apply(layer.init(jax.random.key(0)), jnp.array([[3, 1, 4]])).shape
@@ -39,6 +49,19 @@ class Embedding(Module):
         self.weight = param((count, features), weight_init, dtype=dtype)
 
     def __call__(self, ids: ArrayLike) -> jax.Array:
+        """Looks up the vector of each id.
+
+        Args:
+            ids: Integers from 0 to `count - 1`, in any shape.
+
+        Returns:
+            `(*ids.shape, features)`, in the type of `weight`.
+
+        Raises:
+            ShapeError: `ids` are not integers.
+            ArgumentError: An id is negative or too large. Under `jax.jit`, its vector is NaN
+                instead.
+        """
         ids = to_array(ids, "ids")
         if not jnp.issubdtype(ids.dtype, jnp.integer):
             raise ShapeError(f"expected integer ids; got {describe(ids)}")
@@ -51,7 +74,17 @@ class Embedding(Module):
 
     @as_layer
     def attend(self, x: ArrayLike) -> jax.Array:
-        """The tied output layer: from `(..., features)` to a logit for each id, `(..., count)`."""
+        """Computes `x @ weight.T`, which is an output layer tied to the embedding.
+
+        Args:
+            x: `(..., features)`.
+
+        Returns:
+            A logit for each id, `(..., count)`.
+
+        Raises:
+            ShapeError: The last axis of `x` is not `features`.
+        """
         x = floating(x, self.weight.dtype)
         check_channels(x.shape, self.features)
         return dense(x, self.weight.astype(x.dtype), transposed=True)

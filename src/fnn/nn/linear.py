@@ -14,10 +14,22 @@ from fnn.ops.products import add_shared, dense
 
 
 class Linear(Module):
-    """`x @ weight + bias`, from `(..., in_features)` to `(..., out_features)`.
+    """A dense layer, which computes `x @ weight + bias`.
 
-    `weight` is `(in_features, out_features)`, the transpose of PyTorch's. It starts Xavier-uniform,
-    and the bias at zero.
+    The parameters are `weight`, `(in_features, out_features)`, and `bias`, `(out_features,)`. The
+    weight is the transpose of PyTorch's.
+
+    Args:
+        in_features: The size of the input's last axis.
+        out_features: The size of the output's last axis.
+        bias: Whether the layer has a bias.
+        weight_init, bias_init: The initializers of `weight` and `bias`. By default the weight is
+            Xavier-uniform and the bias is zero, whereas PyTorch draws both uniformly between
+            `±1 / sqrt(in_features)`.
+        dtype: The type in which the parameters are stored.
+
+    Raises:
+        ArgumentError: `in_features` or `out_features` is not a positive integer.
 
     >>> layer = fnn.nn.Linear(13, 1)
     >>> layer.apply(layer.init(jax.random.key(0)), jnp.ones((20, 13))).shape
@@ -40,6 +52,17 @@ class Linear(Module):
         self.bias = param((out_features,), bias_init, dtype=dtype) if bias else None
 
     def __call__(self, x: ArrayLike) -> jax.Array:
+        """Applies the layer along the last axis.
+
+        Args:
+            x: `(..., in_features)`.
+
+        Returns:
+            `(..., out_features)`, in the type of `x`, or in that of `weight` if `x` holds integers.
+
+        Raises:
+            ShapeError: The last axis of `x` is not `in_features`.
+        """
         return self._affine(floating(x, self.weight.dtype), self.weight)
 
     def _affine(self, x: jax.Array, weight: jax.Array) -> jax.Array:

@@ -43,6 +43,22 @@ class Norm(Module, keeps_precision=True):
         self.bias = None if bias_init is None else param((features,), bias_init, dtype=dtype)
 
     def __call__(self, x: ArrayLike) -> jax.Array:
+        """Normalizes `x`. The statistics are computed in at least float32.
+
+        Args:
+            x: `(..., features)` for `LayerNorm` and `RMSNorm`, and `(batch, *spatial, features)`
+                for `BatchNorm`, `GroupNorm` and `InstanceNorm`. Only `InstanceNorm` needs a spatial
+                axis.
+
+        Returns:
+            An array of the same shape, in the type of `x`, or in float32 if `x` holds integers.
+
+        Raises:
+            ShapeError: The last axis of `x` is not `features`, a `GroupNorm` gets no batch axis, an
+                `InstanceNorm` gets only one position, or a `BatchNorm` in training gets fewer than
+                two values for each channel.
+            ArgumentError: In training, no enclosing transform has the `axis_name` of a `BatchNorm`.
+        """
         x = floating(x)
         check_channels(x.shape, self.features)
         return self._normalize(widened(x)).astype(x.dtype)
@@ -59,7 +75,22 @@ class Norm(Module, keeps_precision=True):
 
 
 class LayerNorm(Norm):
-    """Normalizes the last axis of `(..., features)` to mean 0 and variance 1.
+    """Normalizes the last axis to mean 0 and variance 1, and then scales and shifts it.
+
+    It computes `(x - mean) / sqrt(var + eps) * weight + bias`, where `mean` and the biased variance
+    `var` are taken over the last axis. The parameters `weight` and `bias` are each `(features,)`.
+
+    Args:
+        features: The size of the input's last axis. Unlike PyTorch's `normalized_shape`, it cannot
+            cover several axes.
+        eps: Added to the variance, to avoid a division by zero.
+        affine: Whether the layer has any parameters: PyTorch's `elementwise_affine`.
+        bias: Whether an affine layer has `bias` as well as `weight`.
+        weight_init, bias_init: The initializers of `weight` and `bias`, by default ones and zeros.
+        dtype: The type in which the parameters are stored.
+
+    Raises:
+        ArgumentError: `features` is not a positive integer, or `eps` is negative.
 
     >>> layer = fnn.nn.LayerNorm(2, eps=0.0)
     >>> layer.apply(layer.init(jax.random.key(0)), jnp.array([3.0, 5.0]))
@@ -85,9 +116,21 @@ class LayerNorm(Norm):
 
 
 class RMSNorm(Norm):
-    """Divides the last axis of `(..., features)` by its root mean square. It has no bias.
+    """Divides the last axis by its root mean square, and then scales it.
 
-    PyTorch's default `eps` is the float type's own.
+    It computes `x / sqrt(mean(x ** 2) + eps) * weight`, where the mean is taken over the last axis.
+    The only parameter is `weight`, `(features,)`.
+
+    Args:
+        features: The size of the input's last axis.
+        eps: Added to the mean square, to avoid a division by zero. PyTorch's default is instead the
+            machine epsilon of the float type.
+        affine: Whether the layer has `weight`: PyTorch's `elementwise_affine`.
+        weight_init: The initializer of `weight`, by default ones.
+        dtype: The type in which `weight` is stored.
+
+    Raises:
+        ArgumentError: `features` is not a positive integer, or `eps` is negative.
 
     >>> layer = fnn.nn.RMSNorm(2, eps=0.0)
     >>> layer.apply(layer.init(jax.random.key(0)), jnp.array([4.0, -4.0]))
@@ -110,7 +153,24 @@ class RMSNorm(Norm):
 
 
 class GroupNorm(Norm):
-    """Normalizes each example of `(batch, ..., features)` within each of `groups` sets of channels.
+    """Normalizes each group of channels of each example to mean 0 and variance 1.
+
+    For an input of shape `(batch, *spatial, features)`, it computes
+    `(x - mean) / sqrt(var + eps) * weight + bias`. Here `mean` and the biased variance `var` are
+    taken over all positions and over the channels of one group. The parameters `weight` and `bias`
+    are each `(features,)`.
+
+    Args:
+        groups: The number of groups, each of which holds `features // groups` consecutive channels.
+        features: The number of channels, which is the size of the input's last axis.
+        eps: Added to the variance, to avoid a division by zero.
+        affine: Whether the layer has `weight` and `bias`.
+        weight_init, bias_init: The initializers of `weight` and `bias`, by default ones and zeros.
+        dtype: The type in which the parameters are stored.
+
+    Raises:
+        ArgumentError: `groups` or `features` is not a positive integer, `groups` does not divide
+            `features`, or `eps` is negative.
 
     >>> layer = fnn.nn.GroupNorm(4, 32)
     >>> layer.apply(layer.init(jax.random.key(0)), jnp.ones((8, 5, 5, 32))).shape
@@ -141,9 +201,22 @@ class GroupNorm(Norm):
 
 
 class InstanceNorm(GroupNorm):
-    """Normalizes each channel of each example of `(batch, *spatial, features)` over its positions.
+    """Normalizes each channel of each example to mean 0 and variance 1 over its positions.
 
-    As in PyTorch, it has no weight and bias unless `affine`. It keeps no running statistics.
+    For an input of shape `(batch, *spatial, features)`, it computes `(x - mean) / sqrt(var + eps)`,
+    where `mean` and the biased variance `var` are taken over the spatial axes. It keeps no running
+    statistics, and so does the same in training and in evaluation.
+
+    Args:
+        features: The number of channels, which is the size of the input's last axis.
+        eps: Added to the variance, to avoid a division by zero.
+        affine: Whether to multiply the result by a parameter `weight` and add a parameter `bias`,
+            each `(features,)`. As in PyTorch, the default is not to.
+        weight_init, bias_init: The initializers of `weight` and `bias`, by default ones and zeros.
+        dtype: The type in which the parameters are stored.
+
+    Raises:
+        ArgumentError: `features` is not a positive integer, or `eps` is negative.
 
     >>> fnn.nn.InstanceNorm(1, eps=0.0).apply({}, jnp.array([[[3.0], [5.0]]])).ravel()
     Array([-1.,  1.], dtype=float32)
@@ -178,14 +251,34 @@ class InstanceNorm(GroupNorm):
 
 
 class BatchNorm(Norm):
-    """Normalizes each channel of `(batch, ..., features)` over all the other axes.
+    """Normalizes each channel over the batch and over any spatial axes.
 
-    Training uses the batch's statistics, and moves the buffers `mean` and `var` a share `momentum`
-    of the way to them, as PyTorch does (Flax's `momentum` is one minus this). Evaluation uses the
-    buffers.
+    It stands for PyTorch's `BatchNorm1d`, `BatchNorm2d` and `BatchNorm3d`. For an input of shape
+    `(batch, *spatial, features)`, it computes `(x - mean) / sqrt(var + eps) * weight + bias`. The
+    parameters are `weight` and `bias`. The buffers are the running statistics `mean` and `var`,
+    which start at 0 and 1. All four are `(features,)`.
 
-    Under a placement it sees the whole batch as it is. Under `jax.shard_map` or a named `jax.vmap`,
-    `axis_name` has it take the statistics over that axis too.
+    Training uses the batch's mean and biased variance, and moves the buffers towards that mean and
+    the unbiased variance, as PyTorch does. Evaluation uses the buffers. Since `apply` takes no
+    buffers, call the layer with `fnn.predict` or `run`.
+
+    When a placement splits the batch over several devices, the statistics are still those of the
+    whole batch, so nothing like `SyncBatchNorm` is needed.
+
+    Args:
+        features: The number of channels, which is the size of the input's last axis.
+        momentum: The batch's share in each update, `buffer += momentum * (statistic - buffer)`.
+            This is PyTorch's convention. Flax's `momentum` is one minus this.
+        eps: Added to the variance, to avoid a division by zero.
+        affine: Whether the layer has `weight` and `bias`.
+        axis_name: The name of an axis of an enclosing `jax.shard_map` or `jax.vmap`, over which the
+            statistics are taken too. Leave it out under a placement.
+        weight_init, bias_init: The initializers of `weight` and `bias`, by default ones and zeros.
+        dtype: The type in which the parameters are stored. The buffers are in at least float32.
+
+    Raises:
+        ArgumentError: `features` is not a positive integer, `momentum` is not a number from 0 to 1,
+            or `eps` is negative.
 
     >>> layer = fnn.nn.BatchNorm(1)
     >>> ctx = fnn.Context(train=True, buffers=layer.init_buffers())

@@ -21,29 +21,67 @@ from fnn.ops.windows import Sizes, check_padding, numpy_for, per_axis
 
 class AdaptivePool(Module):
     def __init__(self, size: Sizes) -> None:
+        """Sets the size of the output.
+
+        Args:
+            size: The output's spatial size, as one integer or one for each spatial axis. This is
+                PyTorch's `output_size`, except that no item can be None.
+
+        Raises:
+            ArgumentError: A size is not a positive integer.
+        """
         self.size = _sizes("size", size)
 
 
 class AdaptiveAvgPool(AdaptivePool):
-    """Averages down to `size`, one integer or one for each spatial axis, in PyTorch's bins.
+    """Divides the spatial axes into a fixed number of bins, and takes the mean of each bin.
+
+    Along an axis of `n` cells that becomes `m`, bin `i` runs from cell `floor(i * n / m)` up to,
+    but not including, cell `ceil((i + 1) * n / m)`, as in PyTorch. Bins may therefore overlap.
 
     >>> fnn.nn.AdaptiveAvgPool((2, 3)).apply({}, jnp.ones((8, 7, 7, 64))).shape
     (8, 2, 3, 64)
     """
 
     def __call__(self, x: ArrayLike) -> jax.Array:
+        """Takes the mean of each bin, for each channel separately.
+
+        Args:
+            x: `(batch, *spatial, channels)`, with at least one spatial axis.
+
+        Returns:
+            `(batch, *size, channels)`, in the type of `x`, or in float32 if `x` holds integers.
+
+        Raises:
+            ShapeError: `x` has no spatial axis, an empty one, or not one for each item of `size`.
+        """
         x = floating(x)
         return bin_means(widened(x), _for_axes(self.size, x)).astype(x.dtype)
 
 
 class AdaptiveMaxPool(AdaptivePool):
-    """The maximum of each bin of `AdaptiveAvgPool`. In a tie, the first gets the gradient.
+    """Divides the spatial axes into a fixed number of bins, and takes the maximum of each bin.
+
+    Along an axis of `n` cells that becomes `m`, bin `i` runs from cell `floor(i * n / m)` up to,
+    but not including, cell `ceil((i + 1) * n / m)`, as in PyTorch. Bins may therefore overlap. In a
+    tie, the whole gradient goes to the first maximum.
 
     >>> fnn.nn.AdaptiveMaxPool(1).apply({}, jnp.ones((8, 7, 7, 64))).shape
     (8, 1, 1, 64)
     """
 
     def __call__(self, x: ArrayLike) -> jax.Array:
+        """Takes the maximum of each bin, for each channel separately.
+
+        Args:
+            x: `(batch, *spatial, channels)`, with at least one spatial axis.
+
+        Returns:
+            `(batch, *size, channels)`, in the type of `x`.
+
+        Raises:
+            ShapeError: `x` has no spatial axis, an empty one, or not one for each item of `size`.
+        """
         x = to_array(x)
         return bin_maxima(x, _for_axes(self.size, x))
 
@@ -87,9 +125,20 @@ class Interpolation(Module):
 
 
 class Upsample(Interpolation):
-    """Multiplies the spatial sizes of `(batch, *spatial, channels)` by `scale`.
+    """Enlarges the spatial axes by whole factors, as PyTorch's `Upsample` does.
 
-    `method` and `align_corners` are those of `Resize`.
+    For a factor that is not an integer, use `Resize`.
+
+    Args:
+        scale: The factor, as one integer or one for each spatial axis: PyTorch's `scale_factor`.
+        method: "nearest", "linear" or "cubic". On images, the last two are PyTorch's "bilinear" and
+            "bicubic".
+        align_corners: If True, the centres of the corner cells of the input and the output
+            coincide. If False, their outer edges do.
+
+    Raises:
+        ArgumentError: A factor is not a positive integer, `method` is unknown, or `align_corners`
+            is combined with "nearest".
 
     >>> fnn.nn.Upsample(2).apply({}, jnp.array([[[1.0], [2.0]]])).ravel()
     Array([1., 1., 2., 2.], dtype=float32)
@@ -102,18 +151,39 @@ class Upsample(Interpolation):
         super().__init__(method, align_corners)
 
     def __call__(self, x: ArrayLike) -> jax.Array:
+        """Enlarges each example.
+
+        Args:
+            x: `(batch, *spatial, channels)`, with at least one spatial axis.
+
+        Returns:
+            `x` with the size of each spatial axis multiplied by its factor. The type is kept,
+                except that "linear" and "cubic" turn integers into float32.
+
+        Raises:
+            ShapeError: `x` has no spatial axis, an empty one, or not one for each item of `scale`.
+        """
         scales = _for_axes(self.scale, x := to_array(x))
         size = [n * scale for n, scale in zip(x.shape[1:-1], scales, strict=True)]
         return resize(x, size, self.method, self.align_corners)
 
 
 class Resize(Interpolation):
-    """Brings `(batch, *spatial, channels)` to `size`, as PyTorch's `interpolate` does.
+    """Brings the spatial axes to a fixed size, as PyTorch's `interpolate` does.
+
+    Shrinking is not antialiased.
 
     Args:
-        size: One integer, or one for each spatial axis. Shrinking is not antialiased.
-        method: "nearest", "linear" or "cubic". On images, the last two are bilinear and bicubic.
-        align_corners: Keep the centres of the corner cells in place, instead of their outer edges.
+        size: The output's spatial size, as one integer or one for each spatial axis. One integer
+            applies to every axis, whereas torchvision's `Resize` keeps the aspect ratio.
+        method: "nearest", "linear" or "cubic". On images, the last two are PyTorch's "bilinear" and
+            "bicubic".
+        align_corners: If True, the centres of the corner cells of the input and the output
+            coincide. If False, their outer edges do.
+
+    Raises:
+        ArgumentError: A size is not a positive integer, `method` is unknown, or `align_corners` is
+            combined with "nearest".
 
     >>> layer = fnn.nn.Resize(3, method="linear", align_corners=True)
     >>> layer.apply({}, jnp.array([[[1.0], [2.0]]])).ravel()
@@ -127,18 +197,35 @@ class Resize(Interpolation):
         super().__init__(method, align_corners)
 
     def __call__(self, x: ArrayLike) -> jax.Array:
+        """Resizes each example.
+
+        Args:
+            x: `(batch, *spatial, channels)`, with at least one spatial axis.
+
+        Returns:
+            `(batch, *size, channels)`. The type is kept, except that "linear" and "cubic" turn
+                integers into float32.
+
+        Raises:
+            ShapeError: `x` has no spatial axis, an empty one, or not one for each item of `size`.
+        """
         size = _for_axes(self.size, x := to_array(x))
         return resize(x, size, self.method, self.align_corners)
 
 
 class Pad(Module):
-    """Adds cells at both ends of each spatial axis of `(batch, *spatial, channels)`.
+    """Adds cells at both ends of each spatial axis.
 
     Args:
-        padding: One integer or, for each spatial axis in order, an integer or `(before, after)`.
-            PyTorch lists the last axis first.
-        mode: "zeros"; "reflect", a mirror at the border's cell; "replicate", which repeats that
-            cell; or "circular".
+        padding: The number of cells to add. Give one integer, or an integer or a `(before, after)`
+            pair for each spatial axis. The axes are listed in order, whereas PyTorch lists the last
+            axis first.
+        mode: What the added cells hold. The choices are "zeros"; "reflect", which mirrors the input
+            about its border cell; "replicate", which repeats that cell; and "circular", which wraps
+            around.
+
+    Raises:
+        ArgumentError: `padding` is malformed or negative, or `mode` is unknown.
 
     >>> fnn.nn.Pad([(2, 1)], mode="reflect").apply({}, jnp.array([[[1], [2], [3]]])).ravel()
     Array([3, 2, 1, 2, 3, 2], dtype=int32)
@@ -157,6 +244,19 @@ class Pad(Module):
         self.mode = check_mode("mode", mode)
 
     def __call__(self, x: ArrayLike) -> jax.Array:
+        """Pads each example.
+
+        Args:
+            x: `(batch, *spatial, channels)`, with at least one spatial axis.
+
+        Returns:
+            `x` with each spatial axis longer by `before + after`, in the same type.
+
+        Raises:
+            ShapeError: `x` has no spatial axis, an empty one, or not one for each item of
+                `padding`. It is also raised if an axis is too short for the mode: "reflect" needs
+                more cells than it adds at one end, and "circular" needs at least as many.
+        """
         sides = _for_axes(self.padding, x := to_array(x))
         return pad(x, tuple(n if isinstance(n, tuple) else (n, n) for n in sides), self.mode)
 

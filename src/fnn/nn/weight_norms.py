@@ -21,15 +21,28 @@ _FIRST_ITERATIONS = 50
 
 
 class WeightNorm(Module, keeps_precision=True):
-    """`scale · weight / ‖weight‖`, with a trained `scale` for each output. It starts as the norm.
+    """Splits a weight into a direction and a trained length, for use with `fnn.parametrize`.
+
+    The layer then uses `scale * weight / norm(weight)` in place of its weight, where the Euclidean
+    norm is taken over every axis but `axis`. The only parameter is `scale`, `(shape[axis],)`. Under
+    `fnn.parametrize` it starts as the norm, so that the layer starts with the weight it would have
+    had anyway.
 
     Args:
-        shape: That of the weight, which `fnn.parametrize` passes.
-        axis: The axis that keeps a scale for each index. The last is PyTorch's `dim=0` in a Linear
-            or a convolution, and its `dim=1` in a transposed one without groups. None gives one
-            scale in all.
+        shape: The weight's shape. `fnn.parametrize` passes it, so give it the class itself, or a
+            `functools.partial` of the class to set the other arguments.
+        axis: The axis that has one scale for each index. The default, the last axis, gives one for
+            each output. That is PyTorch's `dim=0` in a `Linear` or a convolution, and its `dim=1`
+            in a transposed convolution without groups. None gives one scalar scale for the whole
+            weight.
+
+    Raises:
+        ArgumentError: `axis` is not None, and the weight lacks that axis or has fewer than two
+            axes.
 
     >>> layer = fnn.parametrize(fnn.nn.Conv1d(4, 8, 3), "weight", fnn.nn.WeightNorm)
+    >>> layer.init(jax.random.key(0))["weight_parametrization"]["scale"].shape
+    (8,)
     """
 
     def __init__(self, shape: Sequence[int], *, axis: int | None = -1) -> None:
@@ -37,11 +50,31 @@ class WeightNorm(Module, keeps_precision=True):
         self.scale = param(() if self.axis is None else (shape[self.axis],), Constant(1.0))
 
     def __call__(self, weight: jax.Array) -> jax.Array:
+        """Computes the weight that the layer uses.
+
+        Args:
+            weight: The stored array, of the shape given to the constructor.
+
+        Returns:
+            `scale * weight / norm(weight)`, of the same shape and in at least float32. It is zero
+                where the norm is zero.
+        """
         norm = self._norm(weight := widened(weight))
         return weight * (self.scale.reshape(norm.shape) / jnp.where(norm == 0, 1, norm))
 
     def invert(self, weight: jax.Array) -> tuple[jax.Array, Params]:
-        """The stored array and the parameters that give `weight`."""
+        """Finds a stored array and a scale from which this module computes `weight`.
+
+        `init` and `fnn.unfold` call it, so that adding the parametrization changes no output.
+
+        Args:
+            weight: The weight that the layer should use, of the shape given to the constructor.
+
+        Returns:
+            The array to store, and a dict with the norm of `weight` under "scale". The array is
+                `weight` itself, except that a slice of zeros gets a random direction, so that its
+                scale of zero can be trained.
+        """
         norm = self._norm(widened(weight))
         # Zeros have no direction, and get one so that their scale has a gradient.
         drawn = jax.random.normal(jax.random.key(0), weight.shape, weight.dtype)
@@ -53,17 +86,30 @@ class WeightNorm(Module, keeps_precision=True):
 
 
 class SpectralNorm(Module):
-    """`weight` over its largest singular value, as a matrix with a row for each output.
+    """Divides a weight by its largest singular value, for use with `fnn.parametrize`.
 
-    As in PyTorch, the buffers `u` and `v` estimate the singular vectors, and each call in training
-    improves them. Fresh buffers are zero, and stand for 50 iterations on the weight at hand.
+    The weight is treated as a matrix with a row for each output. As in PyTorch, the singular value
+    is estimated by power iteration. The buffers `u`, `(rows,)`, and `v`, `(columns,)`, hold the
+    estimated singular vectors, and each call in training improves them. The module has no
+    parameters.
+
+    Fresh buffers are zero. A call that finds them so runs 50 iterations on the current weight, in
+    evaluation too.
 
     Args:
-        shape: That of the weight, which `fnn.parametrize` passes.
-        axis: That of the outputs.
-        iterations: Power iterations in each call.
+        shape: The weight's shape. `fnn.parametrize` passes it, so give it the class itself, or a
+            `functools.partial` of the class to set the other arguments.
+        axis: The weight's axis of outputs, which gives the rows of the matrix.
+        iterations: The number of power iterations in each call in training: PyTorch's
+            `n_power_iterations`.
 
-    >>> critic = fnn.parametrize(fnn.models.MLP([2, 16, 1]), "**/weight", fnn.nn.SpectralNorm)
+    Raises:
+        ArgumentError: The weight lacks `axis` or has fewer than two axes, or `iterations` is not a
+            positive integer.
+
+    >>> critic = fnn.parametrize(fnn.nn.Linear(3, 2), "weight", fnn.nn.SpectralNorm)
+    >>> critic.init_buffers()["weight_parametrization"]["u"].shape
+    (2,)
     """
 
     def __init__(self, shape: Sequence[int], *, axis: int = -1, iterations: int = 1) -> None:
@@ -73,6 +119,15 @@ class SpectralNorm(Module):
         self.v = Buffer((math.prod(shape) // max(shape[axis], 1),), Constant())
 
     def __call__(self, weight: jax.Array) -> jax.Array:
+        """Computes the weight that the layer uses. In training, it also updates `u` and `v`.
+
+        Args:
+            weight: The stored array, of the shape given to the constructor.
+
+        Returns:
+            `weight` divided by its estimated largest singular value, of the same shape and in at
+                least float32. A weight of zeros stays zero.
+        """
         weight = widened(weight)
         # PyTorch's kernels have the input channels before the window, and `v` has its order.
         first = (self.axis, -2) if self.axis == weight.ndim - 1 else (self.axis,)
