@@ -1,7 +1,11 @@
-"""Initializers. They compare by value and pickle, and are called as `init(key, shape, dtype)`.
+"""Initializers, which make the first values of parameters and buffers.
 
-Half-precision values are drawn in float32 and then rounded. Fans follow fnn's layouts: the last
-axis of a weight is its outputs, the one before it its inputs, and the rest are the window.
+Pass one to a layer, as in `fnn.nn.Linear(4, 8, weight_init=fnn.init.Normal(std=0.02))`, or to
+`fnn.param`. An initializer is called as `init(key, shape, dtype)` and returns a new array, whereas
+those of `torch.nn.init` fill a tensor in place. Initializers compare by value, and can be pickled.
+
+Fans follow fnn's layout of weights, `(*window, inputs, outputs)`. Half-precision values are drawn
+in float32 and then rounded.
 """
 
 import abc
@@ -35,6 +39,20 @@ class _Distribution(abc.ABC):
     def __call__(
         self, key: jax.Array, shape: Sequence[int], dtype: DTypeLike = jnp.float32
     ) -> jax.Array:
+        """Draws an array.
+
+        Args:
+            key: A random key, such as `jax.random.key(0)`. The same key gives the same values.
+            shape: The shape of the result.
+            dtype: A float type. Half-precision values are drawn in float32 and then rounded.
+
+        Returns:
+            A new array of that shape and type.
+
+        Raises:
+            ArgumentError: `dtype` is an integer or boolean type.
+            ShapeError: `Xavier`, `Kaiming` or `Orthogonal` is asked for fewer than two axes.
+        """
         if not jnp.issubdtype(dtype, jnp.inexact):
             raise ArgumentError(f"{self} draws floats, not {jnp.dtype(dtype)}")
         wide, size = jnp.promote_types(dtype, jnp.float32), math.prod(shape)
@@ -113,7 +131,13 @@ def _centred(distribution: str, variance: float) -> _Distribution:
 
 @dataclasses.dataclass(frozen=True)
 class Constant:
-    """Every element is `value`.
+    """Fills an array with one value.
+
+    Args:
+        value: The value of every element.
+
+    Raises:
+        ArgumentError: `value` is NaN, or is neither a number nor a bool.
 
     >>> fnn.init.Constant(1.5)(jax.random.key(0), (2,), jnp.float32)
     Array([1.5, 1.5], dtype=float32)
@@ -128,6 +152,20 @@ class Constant:
     def __call__(
         self, key: jax.Array, shape: Sequence[int], dtype: DTypeLike = jnp.float32
     ) -> jax.Array:
+        """Makes the array.
+
+        Args:
+            key: Unused. It is taken so that all initializers are called alike.
+            shape: The shape of the result.
+            dtype: A float, integer or boolean type.
+
+        Returns:
+            A new array of that shape and type, filled with `value`.
+
+        Raises:
+            ArgumentError: `dtype` is an integer type, and `value` is fractional or beyond its
+                range.
+        """
         if jnp.issubdtype(dtype, jnp.inexact):
             value = jnp.full((), self.value, jnp.promote_types(dtype, jnp.float32)).astype(dtype)
         elif float(self.value).is_integer():
@@ -142,7 +180,20 @@ class Constant:
 
 @dataclasses.dataclass(frozen=True)
 class Normal(_Distribution):
-    """A normal distribution, not truncated."""
+    """Draws each element from a normal distribution, which is not truncated.
+
+    Args:
+        mean: The distribution's mean. It comes first, so write `Normal(std=0.02)` to set the
+            spread.
+        std: Its standard deviation.
+
+    Raises:
+        ArgumentError: An argument is not a number, or `std` is negative.
+
+    >>> values = fnn.init.Normal(std=0.02)(jax.random.key(0), (1000,))
+    >>> print(f"{np.std(values):.2f}")
+    0.02
+    """
 
     mean: float = 0.0
     std: float = 1.0
@@ -161,9 +212,20 @@ class Normal(_Distribution):
 
 @dataclasses.dataclass(frozen=True)
 class TruncatedNormal(Normal):
-    """A normal distribution cut off two `std` from its mean, which leaves a spread of 0.88 `std`.
+    """Draws each element from a normal distribution that is cut off at `mean ± 2 * std`.
 
-    PyTorch's `trunc_normal_` cuts at the absolute values -2 and 2 instead.
+    PyTorch's `trunc_normal_` instead cuts at the absolute values -2 and 2, whatever its `std`.
+
+    Args:
+        mean: The distribution's mean.
+        std: The standard deviation before the cut. That of the values is about `0.88 * std`.
+
+    Raises:
+        ArgumentError: An argument is not a number, or `std` is negative.
+
+    >>> values = fnn.init.TruncatedNormal(std=0.5)(jax.random.key(0), (1000,))
+    >>> print(f"{np.abs(values).max():.1f}")
+    1.0
     """
 
     def _draw(self, key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
@@ -172,7 +234,18 @@ class TruncatedNormal(Normal):
 
 @dataclasses.dataclass(frozen=True)
 class Uniform(_Distribution):
-    """Uniform between `low` and `high`. PyTorch's default range is 0 to 1."""
+    """Draws each element uniformly between `low` and `high`.
+
+    Args:
+        low, high: The bounds. The default range is -1 to 1, whereas PyTorch's is 0 to 1.
+
+    Raises:
+        ArgumentError: A bound is not a number, or `high` is below `low`.
+
+    >>> values = fnn.init.Uniform(2, 3)(jax.random.key(0), (1000,))
+    >>> print(f"{np.min(values):.1f} {np.max(values):.1f}")
+    2.0 3.0
+    """
 
     low: float = -1.0
     high: float = 1.0
@@ -188,7 +261,23 @@ class Uniform(_Distribution):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Xavier(_Distribution):
-    """Variance `gain² · 2 / (fan_in + fan_out)`. The normal form is not truncated."""
+    """Xavier (Glorot) initialization, with mean 0 and variance `gain² * 2 / (fan_in + fan_out)`.
+
+    For a weight of shape `(*window, inputs, outputs)`, `fan_in` is `inputs` and `fan_out` is
+    `outputs`, each multiplied by the number of cells in the window. A `Linear` has no window.
+
+    Args:
+        distribution: "uniform" is PyTorch's `xavier_uniform_`, and "normal" is its
+            `xavier_normal_`. The normal distribution is not truncated.
+        gain: A factor on the standard deviation.
+
+    Raises:
+        ArgumentError: `distribution` is unknown, or `gain` is negative.
+
+    >>> weight = fnn.init.Xavier()(jax.random.key(0), (50, 150))
+    >>> print(f"{np.var(weight):.3f}")
+    0.010
+    """
 
     distribution: Literal["uniform", "normal"] = "uniform"
     gain: float = 1.0
@@ -204,7 +293,27 @@ class Xavier(_Distribution):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Kaiming(_Distribution):
-    """Variance `2 / ((1 + negative_slope²) · fan)`. Unlike JAX's `he_normal`, not truncated."""
+    """Kaiming (He) initialization, with mean 0 and variance `2 / ((1 + negative_slope²) * fan)`.
+
+    For a weight of shape `(*window, inputs, outputs)`, `fan_in` is `inputs` and `fan_out` is
+    `outputs`, each multiplied by the number of cells in the window. A `Linear` has no window.
+
+    Args:
+        distribution: "normal" is PyTorch's `kaiming_normal_`, and "uniform" is its
+            `kaiming_uniform_`. Unlike in JAX's `he_normal`, the normal distribution is not
+            truncated.
+        mode: Which fan to use. "fan_in" preserves the variance of the activations, and "fan_out"
+            that of the gradients.
+        negative_slope: The slope of the leaky ReLU that follows the layer, or 0 for a ReLU. This is
+            PyTorch's `a`.
+
+    Raises:
+        ArgumentError: `distribution` or `mode` is unknown, or `negative_slope` is not a number.
+
+    >>> weight = fnn.init.Kaiming()(jax.random.key(0), (200, 50))
+    >>> print(f"{np.var(weight):.3f}")
+    0.010
+    """
 
     distribution: Literal["uniform", "normal"] = "normal"
     mode: Literal["fan_in", "fan_out"] = "fan_in"
@@ -222,7 +331,21 @@ class Kaiming(_Distribution):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Orthogonal(_Distribution):
-    """`gain` times a random orthogonal matrix, with all axes but the last as its rows."""
+    """Draws a random orthogonal matrix, and multiplies it by `gain`.
+
+    The last axis of the weight gives the columns, and all the other axes together give the rows.
+    The columns are orthonormal, or the rows are if there are fewer of them.
+
+    Args:
+        gain: A factor on every element.
+
+    Raises:
+        ArgumentError: `gain` is not a number.
+
+    >>> weight = np.asarray(fnn.init.Orthogonal()(jax.random.key(0), (3, 2)))
+    >>> np.allclose(weight.T @ weight, np.eye(2), atol=1e-5)
+    True
+    """
 
     gain: float = 1.0
 

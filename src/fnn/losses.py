@@ -1,7 +1,11 @@
-"""Losses. Each returns one value per label or element, in at least float32, and averages nothing.
+"""Loss functions.
 
-A label out of range raises. Under `jax.jit`, where nothing can raise, its loss is NaN. A loss
-that is masked out, as by a weight of zero, adds nothing to the gradient, even if it is NaN.
+Each returns one value for each label or element, in at least float32, as PyTorch's losses do with
+`reduction="none"`. The training loop takes the mean. In a loop of your own, call `.mean()`.
+
+A label out of range raises `ArgumentError`. Under `jax.jit` the values are not known in time to
+raise, so that label's loss is NaN instead. A loss that is masked out, for example by a weight of
+zero, adds nothing to the gradient, even if it is NaN.
 """
 
 import functools
@@ -32,7 +36,19 @@ __all__ = [
 
 
 def squared_error(predictions: ArrayLike, targets: ArrayLike) -> jax.Array:
-    """`(predictions - targets) ** 2` per element. `(N, 1)` and `(N,)` pair row by row, as `(N,)`.
+    """Computes `(predictions - targets) ** 2`, as PyTorch's `mse_loss` does.
+
+    Args:
+        predictions: An array of any shape.
+        targets: An array of the same shape. Either array may have an extra last axis of size 1, so
+            `(N, 1)` and `(N,)` are paired row by row. Nothing is broadcast.
+
+    Returns:
+        The loss of each element, in the shape that the two arrays share, so `(N, 1)` and `(N,)`
+            give `(N,)`. Unlike in PyTorch, the losses are not averaged.
+
+    Raises:
+        ShapeError: The shapes differ by more than a last axis of size 1.
 
     >>> fnn.losses.squared_error(jnp.array([[1.0], [5.0]]), jnp.array([1.0, 2.0]))
     Array([0., 9.], dtype=float32)
@@ -41,7 +57,21 @@ def squared_error(predictions: ArrayLike, targets: ArrayLike) -> jax.Array:
 
 
 def absolute_error(predictions: ArrayLike, targets: ArrayLike) -> jax.Array:
-    """`|predictions - targets|` per element: the L1 loss. Its gradient at 0 is 0.
+    """Computes `abs(predictions - targets)`, as PyTorch's `l1_loss` does.
+
+    The gradient at an error of 0 is 0.
+
+    Args:
+        predictions: An array of any shape.
+        targets: An array of the same shape. Either array may have an extra last axis of size 1, so
+            `(N, 1)` and `(N,)` are paired row by row. Nothing is broadcast.
+
+    Returns:
+        The loss of each element, in the shape that the two arrays share, so `(N, 1)` and `(N,)`
+            give `(N,)`. Unlike in PyTorch, the losses are not averaged.
+
+    Raises:
+        ShapeError: The shapes differ by more than a last axis of size 1.
 
     >>> fnn.losses.absolute_error(jnp.array([1.0, -5.0]), jnp.zeros(2))
     Array([1., 5.], dtype=float32)
@@ -50,7 +80,24 @@ def absolute_error(predictions: ArrayLike, targets: ArrayLike) -> jax.Array:
 
 
 def huber(predictions: ArrayLike, targets: ArrayLike, *, delta: float = 1.0) -> jax.Array:
-    """Per element, half the squared error up to an error of `delta`, and linear beyond it.
+    """Computes the Huber loss, which is quadratic for small errors and linear for large ones.
+
+    For an absolute error `e`, the loss is `e ** 2 / 2` up to `delta`, and `delta * (e - delta / 2)`
+    beyond it, as in PyTorch's `huber_loss`.
+
+    Args:
+        predictions: An array of any shape.
+        targets: An array of the same shape. Either array may have an extra last axis of size 1, so
+            `(N, 1)` and `(N,)` are paired row by row. Nothing is broadcast.
+        delta: The absolute error at which the loss becomes linear.
+
+    Returns:
+        The loss of each element, in the shape that the two arrays share, so `(N, 1)` and `(N,)`
+            give `(N,)`. Unlike in PyTorch, the losses are not averaged.
+
+    Raises:
+        ShapeError: The shapes differ by more than a last axis of size 1.
+        ArgumentError: `delta` is negative.
 
     >>> fnn.losses.huber(jnp.array([1.0, -5.0]), jnp.zeros(2))
     Array([0.5, 4.5], dtype=float32)
@@ -60,7 +107,24 @@ def huber(predictions: ArrayLike, targets: ArrayLike, *, delta: float = 1.0) -> 
 
 
 def binary_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> jax.Array:
-    """Sigmoid cross-entropy per element, from logits. `labels` lie between 0 and 1.
+    """Computes the cross-entropy of a yes-or-no prediction from its logit.
+
+    With `p = sigmoid(logits)`, the loss is `-labels * log(p) - (1 - labels) * log(1 - p)`. This is
+    PyTorch's `binary_cross_entropy_with_logits`. PyTorch's `binary_cross_entropy` takes
+    probabilities instead.
+
+    Args:
+        logits: Scores before the sigmoid, in any shape.
+        labels: Values from 0 to 1, in the same shape. Either array may have an extra last axis of
+            size 1. Nothing is broadcast.
+
+    Returns:
+        The loss of each element, in the shape that the two arrays share, so `(N, 1)` and `(N,)`
+            give `(N,)`. Unlike in PyTorch, the losses are not averaged.
+
+    Raises:
+        ShapeError: The shapes differ by more than a last axis of size 1.
+        ArgumentError: A label is below 0 or above 1. Under `jax.jit`, its loss is NaN instead.
 
     >>> fnn.losses.binary_cross_entropy(jnp.zeros((1, 1)), jnp.array([1]))
     Array([0.6931472], dtype=float32)
@@ -75,7 +139,23 @@ def binary_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> jax.Array:
 
 
 def kl_divergence(logits: ArrayLike, probabilities: ArrayLike) -> jax.Array:
-    """`KL(probabilities ‖ softmax(logits))` over the last axis. Log-probabilities are logits too.
+    """Computes the Kullback-Leibler divergence `KL(probabilities ‖ softmax(logits))`.
+
+    With `p = probabilities`, it is the sum of `p * (log(p) - log_softmax(logits))` over the last
+    axis. A class of probability 0 adds nothing. The mean of the result over a batch of rows is
+    PyTorch's `kl_div` with `reduction="batchmean"`.
+
+    Args:
+        logits: The model's scores, `(..., classes)`. Log-probabilities work too.
+        probabilities: The target distribution, in the same shape.
+
+    Returns:
+        The divergence of each row, `(...)`.
+
+    Raises:
+        ShapeError: The shapes differ, or there are fewer than two classes.
+        ArgumentError: A row of `probabilities` has a negative value or does not sum to 1. Under
+            `jax.jit`, its loss is NaN instead.
 
     >>> fnn.losses.kl_divergence(jnp.zeros((1, 2)), jnp.array([[1.0, 0.0]]))
     Array([0.6931472], dtype=float32)
@@ -96,10 +176,27 @@ def kl_divergence(logits: ArrayLike, probabilities: ArrayLike) -> jax.Array:
 def cross_entropy(
     logits: ArrayLike, labels: ArrayLike, *, label_smoothing: float = 0.0
 ) -> jax.Array:
-    """Softmax cross-entropy of `logits`, `(..., classes)`. Returns shape `(...)`.
+    """Computes the softmax cross-entropy, `-log_softmax(logits)[label]`.
 
-    `labels` are integers of shape `(...)` or `(..., 1)`, or float probabilities, such as one-hot
-    rows, of shape `(..., classes)`. `label_smoothing` spreads that share over all classes.
+    No label is ignored, not even PyTorch's -100. To ignore a label or to weight the classes, use
+    `weighted_cross_entropy`.
+
+    Args:
+        logits: Unnormalized scores, `(..., classes)`. The classes are on the last axis, whereas
+            PyTorch has them on the second.
+        labels: Integer classes, `(...)` or `(..., 1)`. They may also be float probabilities, such
+            as one-hot rows, `(..., classes)`.
+        label_smoothing: The share of each label's probability that is spread evenly over all the
+            classes, from 0 to 1.
+
+    Returns:
+        The loss of each label, `(...)`. Unlike in PyTorch, the losses are not averaged.
+
+    Raises:
+        ShapeError: There are fewer than two classes, or `labels` has the wrong shape or type.
+        ArgumentError: `label_smoothing` is outside 0 to 1. It is also raised if an integer label is
+            out of range or a row of float labels is not a distribution, except that under `jax.jit`
+            that label's loss is NaN instead.
 
     >>> fnn.losses.cross_entropy(jnp.zeros((1, 2)), jnp.array([1]))
     Array([0.6931472], dtype=float32)
@@ -129,9 +226,34 @@ def weighted_cross_entropy(
     ignore: int | None = None,
     label_smoothing: float = 0.0,
 ) -> Weighted:
-    """`cross_entropy` in which labels count by their class's weight, and `ignore` not at all.
+    """Computes the softmax cross-entropy, with weights for the classes or a label to ignore.
 
-    In an objective, the result is averaged over the labels that count: the real tokens, say.
+    This is PyTorch's `cross_entropy` with `weight` and `ignore_index`. When an objective returns
+    the result, the training loop takes its weighted mean. That averages over the real tokens of a
+    padded batch, for example.
+
+    Args:
+        logits: Unnormalized scores, `(..., classes)`. The classes are on the last axis, whereas
+            PyTorch has them on the second.
+        labels: Integer classes, `(...)` or `(..., 1)`.
+        class_weights: How much a label of each class counts, `(classes,)`. By default each counts
+            once.
+        ignore: A label that does not count at all, such as that of padding. It need not be a valid
+            class. By default none is ignored, whereas PyTorch ignores -100.
+        label_smoothing: The share of each label's probability that is spread evenly over all the
+            classes, from 0 to 1. As in PyTorch, each class's part of it counts by that class's
+            weight.
+
+    Returns:
+        An `fnn.Weighted` whose `values` and `weights` are each `(...)`. The mean loss is
+            `sum(values * weights) / sum(weights)`. Use the values only with their weights, since an
+            ignored label's value is not zero, and smoothing with class weights rescales the values.
+
+    Raises:
+        ShapeError: There are fewer than two classes, `labels` are not integers of the right shape,
+            or `class_weights` is not `(classes,)`.
+        ArgumentError: `label_smoothing` is outside 0 to 1. It is also raised if a label other than
+            `ignore` is out of range, except that under `jax.jit` its loss is NaN instead.
 
     >>> logits, labels = jnp.zeros((3, 2)), jnp.array([1, 0, -1])
     >>> fnn.losses.weighted_cross_entropy(logits, labels, ignore=-1).weights
@@ -156,7 +278,23 @@ def _spread(logits: jax.Array, shares: jax.Array) -> jax.Array:
 
 
 def cross_entropy_from_probabilities(probabilities: ArrayLike, labels: ArrayLike) -> jax.Array:
-    """`cross_entropy` for a model that ends in a softmax. A label of probability 0 costs infinity.
+    """Computes the cross-entropy `-log(probabilities[label])`, for a model that ends in a softmax.
+
+    Nothing is clipped, so a label of probability 0 has an infinite loss. Where the model can give
+    logits, `cross_entropy` avoids that risk.
+
+    Args:
+        probabilities: `(..., classes)`, with rows that sum to 1.
+        labels: Integer classes, `(...)` or `(..., 1)`. They may also be float probabilities, such
+            as one-hot rows, `(..., classes)`.
+
+    Returns:
+        The loss of each label, `(...)`. Unlike in PyTorch, the losses are not averaged.
+
+    Raises:
+        ShapeError: There are fewer than two classes, or `labels` has the wrong shape or type.
+        ArgumentError: An integer label is out of range, or a row of `probabilities` or of float
+            labels is not a distribution. Under `jax.jit`, that loss is NaN instead.
 
     >>> fnn.losses.cross_entropy_from_probabilities(jnp.array([[0.5, 0.5]]), jnp.array([1]))
     Array([0.6931472], dtype=float32)

@@ -1,6 +1,10 @@
-"""Metrics, each a function of `(outputs, targets)`.
+"""Metrics, each of which is a function of `(outputs, targets)`.
 
-`accuracy` gives one value for each label, like a loss. Those that are no means give a `Tally`.
+`accuracy` gives one value for each label, as a loss does, and the training loop takes the mean.
+Metrics such as `f1` are not means over examples, so they cannot be averaged over batches. These
+give a `Tally`, which holds sums that the loop adds up over the batches before it computes the
+score. In a loop of your own, join tallies with `+`, and read the score with `float` or
+`np.asarray`.
 """
 
 from fnn.core.tally import Tally

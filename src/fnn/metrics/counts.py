@@ -21,22 +21,39 @@ def f1(
     weights: ArrayLike | None = None,
     ignore: int | None = None,
 ) -> Tally:
-    """The harmonic mean of precision and recall, as scikit-learn computes it.
+    """Computes the F1 score, the harmonic mean of precision and recall, as scikit-learn does.
 
-    The decision is the class of the highest logit or, of a single logit, whether it is above 0. A
-    class scores 0 where its formula would divide by zero. One that is neither among the labels nor
-    among the decisions is left out of the macro average, unless `multilabel`. A NaN logit, or a
-    label out of range under `jax.jit`, makes the result NaN.
+    A class scores `2 * TP / (2 * TP + FP + FN)`, from its true positives, false positives and false
+    negatives. It scores 0 where that would divide by zero.
+
+    The predicted class is that of the highest logit. A single logit predicts class 1 if it is above
+    0, so pass logits and not probabilities. A NaN logit makes the result NaN.
 
     Args:
-        logits: `(..., classes)`, or a single logit for each sample, `(samples,)` or `(..., 1)`.
-        labels: Integers, `(...)`, or one-hot floats. For a single logit, 0 or 1.
-        average: "macro" is the mean over the classes, and "weighted" weights that by their labels.
-            "micro" pools the counts. "binary" is the score of class 1 of two. None gives an array
-            with the score of each class. "auto" is "binary" for a single logit, and else "macro".
-        multilabel: Each logit is a decision of its own, and `labels` has a 0 or 1 for each.
-        weights: How much each sample counts: the mask of a padded batch, say.
+        logits: `(..., classes)`, or a single logit for each sample, `(samples,)` or `(..., 1)`. A
+            single logit stands for the classes 0 and 1.
+        labels: Integer classes, `(...)`, or one-hot floats, `(..., classes)`. With a single logit,
+            each label is 0 or 1.
+        average: How the scores of the classes are combined. "macro" takes their mean, and leaves
+            out any class that is neither a label nor a prediction, unless `multilabel`. "weighted"
+            weights each class by its number of labels. "micro" pools the counts of all classes.
+            "binary" takes the score of class 1 of two. None keeps the score of each class. "auto"
+            means "binary" for a single logit without `multilabel`, and otherwise "macro".
+        multilabel: Treat each logit as a separate yes or no, which is yes above 0. `labels` then
+            has the shape of `logits`, and holds 0 or 1.
+        weights: How much each sample counts, such as the mask of a padded batch. It has the shape
+            of the samples, `(...)`, or of their leading axes. By default each counts once.
         ignore: A label whose samples do not count.
+
+    Returns:
+        A `Tally` of this batch's counts, which `fnn.fit` and `fnn.evaluate` add up over batches.
+            `float(tally)` is the score. With `average=None`, `np.asarray(tally)` gives the scores,
+            `(classes,)`.
+
+    Raises:
+        ShapeError: `labels` or `weights` does not fit `logits`.
+        ArgumentError: `average` is unknown, or is "binary" with more than two classes. It is also
+            raised if a label is invalid, except that under `jax.jit` the result is NaN instead.
 
     >>> logits = jnp.array([[2.0, 0.0], [2.0, 0.0], [0.0, 2.0]])
     >>> print(f"{fnn.metrics.f1(logits, jnp.array([0, 1, 1])):.3f}")
@@ -54,9 +71,38 @@ def precision(
     weights: ArrayLike | None = None,
     ignore: int | None = None,
 ) -> Tally:
-    """The share of the decisions for a class that are right. It is 0 for a class never chosen.
+    """Computes precision, the share of the predictions of a class that are right.
 
-    The arguments, and the average over classes, are those of `f1`.
+    A class that is never predicted scores 0.
+
+    The predicted class is that of the highest logit. A single logit predicts class 1 if it is above
+    0, so pass logits and not probabilities. A NaN logit makes the result NaN.
+
+    Args:
+        logits: `(..., classes)`, or a single logit for each sample, `(samples,)` or `(..., 1)`. A
+            single logit stands for the classes 0 and 1.
+        labels: Integer classes, `(...)`, or one-hot floats, `(..., classes)`. With a single logit,
+            each label is 0 or 1.
+        average: How the scores of the classes are combined. "macro" takes their mean, and leaves
+            out any class that is neither a label nor a prediction, unless `multilabel`. "weighted"
+            weights each class by its number of labels. "micro" pools the counts of all classes.
+            "binary" takes the score of class 1 of two. None keeps the score of each class. "auto"
+            means "binary" for a single logit without `multilabel`, and otherwise "macro".
+        multilabel: Treat each logit as a separate yes or no, which is yes above 0. `labels` then
+            has the shape of `logits`, and holds 0 or 1.
+        weights: How much each sample counts, such as the mask of a padded batch. It has the shape
+            of the samples, `(...)`, or of their leading axes. By default each counts once.
+        ignore: A label whose samples do not count.
+
+    Returns:
+        A `Tally` of this batch's counts, which `fnn.fit` and `fnn.evaluate` add up over batches.
+            `float(tally)` is the score. With `average=None`, `np.asarray(tally)` gives the scores,
+            `(classes,)`.
+
+    Raises:
+        ShapeError: `labels` or `weights` does not fit `logits`.
+        ArgumentError: `average` is unknown, or is "binary" with more than two classes. It is also
+            raised if a label is invalid, except that under `jax.jit` the result is NaN instead.
 
     >>> float(fnn.metrics.precision(jnp.array([1.0, 1.0, -1.0]), jnp.array([1, 0, 0])))
     0.5
@@ -73,9 +119,38 @@ def recall(
     weights: ArrayLike | None = None,
     ignore: int | None = None,
 ) -> Tally:
-    """The share of the samples of a class that are found. It is 0 for a class without any.
+    """Computes recall, the share of the samples of a class that are predicted as that class.
 
-    The arguments, and the average over classes, are those of `f1`.
+    A class without any samples scores 0.
+
+    The predicted class is that of the highest logit. A single logit predicts class 1 if it is above
+    0, so pass logits and not probabilities. A NaN logit makes the result NaN.
+
+    Args:
+        logits: `(..., classes)`, or a single logit for each sample, `(samples,)` or `(..., 1)`. A
+            single logit stands for the classes 0 and 1.
+        labels: Integer classes, `(...)`, or one-hot floats, `(..., classes)`. With a single logit,
+            each label is 0 or 1.
+        average: How the scores of the classes are combined. "macro" takes their mean, and leaves
+            out any class that is neither a label nor a prediction, unless `multilabel`. "weighted"
+            weights each class by its number of labels. "micro" pools the counts of all classes.
+            "binary" takes the score of class 1 of two. None keeps the score of each class. "auto"
+            means "binary" for a single logit without `multilabel`, and otherwise "macro".
+        multilabel: Treat each logit as a separate yes or no, which is yes above 0. `labels` then
+            has the shape of `logits`, and holds 0 or 1.
+        weights: How much each sample counts, such as the mask of a padded batch. It has the shape
+            of the samples, `(...)`, or of their leading axes. By default each counts once.
+        ignore: A label whose samples do not count.
+
+    Returns:
+        A `Tally` of this batch's counts, which `fnn.fit` and `fnn.evaluate` add up over batches.
+            `float(tally)` is the score. With `average=None`, `np.asarray(tally)` gives the scores,
+            `(classes,)`.
+
+    Raises:
+        ShapeError: `labels` or `weights` does not fit `logits`.
+        ArgumentError: `average` is unknown, or is "binary" with more than two classes. It is also
+            raised if a label is invalid, except that under `jax.jit` the result is NaN instead.
 
     >>> float(fnn.metrics.recall(jnp.array([1.0, 1.0, -1.0]), jnp.array([1, 0, 0])))
     1.0
@@ -90,15 +165,29 @@ def confusion_matrix(
     weights: ArrayLike | None = None,
     ignore: int | None = None,
 ) -> Tally:
-    """`(classes, classes)`: in row `i` and column `j`, the samples of class `i` taken for `j`.
+    """Counts how often the samples of each class are predicted as each class.
 
-    `evaluate` gives it as an array, and a history holds it as nested lists.
+    The predicted class is that of the highest logit. A single logit predicts class 1 if it is above
+    0. A NaN logit makes every count NaN.
 
     Args:
-        logits: `(..., classes)`, or a single logit for each sample, which stands for two classes.
-        labels: Integers, `(...)`, or one-hot floats. For a single logit, 0 or 1.
-        weights: How much each sample counts: the mask of a padded batch, say.
+        logits: `(..., classes)`, or a single logit for each sample, `(samples,)` or `(..., 1)`. A
+            single logit stands for the classes 0 and 1.
+        labels: Integer classes, `(...)`, or one-hot floats, `(..., classes)`. With a single logit,
+            each label is 0 or 1.
+        weights: How much each sample counts, such as the mask of a padded batch. It has the shape
+            of the samples, `(...)`, or of their leading axes. By default each counts once.
         ignore: A label whose samples do not count.
+
+    Returns:
+        A `Tally` of this batch's counts. `np.asarray(tally)` is the matrix, `(classes, classes)`,
+            in which row `i` and column `j` counts the samples of class `i` that were predicted as
+            `j`. `fnn.evaluate` gives it as an array, and a training history holds it as nested
+            lists.
+
+    Raises:
+        ShapeError: `labels` or `weights` does not fit `logits`.
+        ArgumentError: A label is invalid. Under `jax.jit`, the counts are NaN instead.
 
     >>> np.asarray(fnn.metrics.confusion_matrix(jnp.array([1.0, 1.0, -1.0]), jnp.array([1, 0, 0])))
     array([[1., 1.],

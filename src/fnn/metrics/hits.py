@@ -13,10 +13,26 @@ from fnn.core.weighted import Weighted
 
 
 def accuracy(scores: ArrayLike, labels: ArrayLike, *, k: int = 1) -> jax.Array:
-    """1.0 where the label is among the `k` highest of `scores`, `(..., classes)`, and else 0.0.
+    """Tells for each label whether it is among the `k` classes with the highest scores.
 
-    Labels are as in `fnn.losses.cross_entropy`. Ties go to the lower class, as in `argmax`. A row
-    with a NaN score gives NaN.
+    Ties go to the lower class, as in `argmax`. There must be a score for each of at least two
+    classes, so the single logit of a binary classifier will not do.
+
+    Args:
+        scores: Logits or probabilities, `(..., classes)`.
+        labels: Integer classes, `(...)` or `(..., 1)`. They may also be float probabilities, such
+            as one-hot rows, `(..., classes)`, in which case the most probable class is the label.
+        k: How many of the highest scores count as a hit. 5 gives top-5 accuracy.
+
+    Returns:
+        1.0 for each hit and 0.0 for each miss, `(...)`, whose mean is the accuracy. A row with a
+            NaN score gives NaN.
+
+    Raises:
+        ShapeError: There are fewer than two classes, or `labels` has the wrong shape or type.
+        ArgumentError: `k` is not an integer from 1 to `classes`. It is also raised if an integer
+            label is out of range or a row of float labels is not a distribution, except that under
+            `jax.jit` that label gives NaN instead.
 
     >>> fnn.metrics.accuracy(jnp.array([[0.1, 0.9], [0.5, 0.5]]), jnp.array([1, 1]))
     Array([1., 0.], dtype=float32)
@@ -44,7 +60,28 @@ def weighted_accuracy(
     class_weights: ArrayLike | None = None,
     ignore: int | None = None,
 ) -> Weighted:
-    """`accuracy`, with labels that count as in `fnn.losses.weighted_cross_entropy`.
+    """Computes `accuracy`, with weights for the classes or a label to ignore.
+
+    The labels count as they do in `fnn.losses.weighted_cross_entropy`.
+
+    Args:
+        scores: Logits or probabilities, `(..., classes)`.
+        labels: Integer classes, `(...)` or `(..., 1)`.
+        k: How many of the highest scores count as a hit. Ties go to the lower class.
+        class_weights: How much a label of each class counts, `(classes,)`. By default each counts
+            once.
+        ignore: A label that does not count at all, such as that of padding. It need not be a valid
+            class.
+
+    Returns:
+        An `fnn.Weighted` whose `values`, 1.0 for a hit and 0.0 for a miss, and `weights` are each
+            `(...)`. The training loop reports `sum(values * weights) / sum(weights)`.
+
+    Raises:
+        ShapeError: There are fewer than two classes, `labels` are not integers of the right shape,
+            or `class_weights` is not `(classes,)`.
+        ArgumentError: `k` is not an integer from 1 to `classes`. It is also raised if a label other
+            than `ignore` is out of range, except that under `jax.jit` it gives NaN instead.
 
     >>> fnn.metrics.weighted_accuracy(jnp.eye(2), jnp.array([0, -1]), ignore=-1).weights
     Array([1., 0.], dtype=float32)

@@ -18,13 +18,24 @@ def perplexity(
     weights: ArrayLike | None = None,
     ignore: int | None = None,
 ) -> Tally:
-    """`exp` of the mean cross-entropy over all tokens. Like a mean, it is NaN if none counts.
+    """Computes perplexity, the exponential of the mean cross-entropy over all tokens.
 
     Args:
-        logits: `(..., classes)`.
-        labels: Integers, `(...)`, or probabilities, `(..., classes)`.
-        weights: How much each token counts: the mask of a padded batch, say.
+        logits: Unnormalized scores, `(..., classes)`.
+        labels: Integer classes, `(...)`, or float probabilities, `(..., classes)`.
+        weights: How much each token counts, such as the mask of a padded batch. It has the shape of
+            the tokens, `(...)`, or of their leading axes. By default each counts once.
         ignore: A label whose tokens do not count.
+
+    Returns:
+        A `Tally` of this batch's sums, which `fnn.fit` and `fnn.evaluate` add up over batches.
+            `float(tally)` is the perplexity, which is NaN if no token counts.
+
+    Raises:
+        ShapeError: There are fewer than two classes, or `labels` or `weights` does not fit
+            `logits`.
+        ArgumentError: An integer label is out of range, or a row of float labels is not a
+            distribution. Under `jax.jit`, the result is NaN instead.
 
     >>> print(f"{fnn.metrics.perplexity(jnp.zeros((2, 5, 8)), jnp.ones((2, 5), int)):.3f}")
     8.000

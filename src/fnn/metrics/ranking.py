@@ -39,25 +39,44 @@ def auc(
     ignore: int | None = None,
     bins: int | None = None,
 ) -> Tally:
-    """The area under the ROC curve: the chance that a sample of a class outranks one of another.
+    """Estimates the area under the ROC curve, from histograms of the scores.
 
-    Each class is ranked against the rest by its softmax probability, as with scikit-learn's
-    `multi_class="ovr"`. A class with no sample, or with all of them, scores 0.5 and is left out of
-    the average, which is 0.5 if no class is left. A NaN logit, or a label out of range under
-    `jax.jit`, makes the result NaN.
+    The area is the chance that a random sample of a class scores higher than a random sample
+    outside it. Each class is ranked against the rest by its softmax probability, as with
+    scikit-learn's `multi_class="ovr"`.
+
+    A class that has no samples, or all of them, scores 0.5 and is left out of the average. If no
+    class is left, the average is 0.5. A NaN logit makes the result NaN.
 
     Args:
-        logits: `(..., classes)`, or a single logit for each sample, `(samples,)` or `(..., 1)`.
-        labels: Integers, `(...)`, or one-hot floats. For a single logit, 0 or 1.
-        average: "macro" is the mean over the classes, and "weighted" weights that by their labels.
-            "binary" is for two classes. None gives an array with the score of each class.
-        multilabel: Each logit is a score of its own, and `labels` has a 0 or 1 for each.
-        weights: How much each sample counts: the mask of a padded batch, say.
+        logits: `(..., classes)`, or a single logit for each sample, `(samples,)` or `(..., 1)`. A
+            single logit stands for the classes 0 and 1.
+        labels: Integer classes, `(...)`, or one-hot floats, `(..., classes)`. With a single logit,
+            each label is 0 or 1.
+        average: How the scores of the classes are combined. "macro" takes their mean, and
+            "weighted" weights each class by its number of labels. "binary" is for two classes only.
+            None keeps the score of each class.
+        multilabel: Treat each logit as the score of a separate yes-or-no question. `labels` then
+            has the shape of `logits`, and holds 0 or 1.
+        weights: How much each sample counts, such as the mask of a padded batch. It has the shape
+            of the samples, `(...)`, or of their leading axes. By default each counts once.
         ignore: A label whose samples do not count.
-        bins: The size of each class's histogram, which spans its log-odds up to ±2**24. By default
-            the classes share 2,560 bins, and each has at least 256. That is within 1e-3 of the
-            exact area, or within a pair or two of it in a small class. Where outliers leave the
-            other scores too few bins, a warning says so.
+        bins: The number of bins in each class's histogram, which adapts to the range of that
+            class's log-odds, up to `±2**24`. By default the classes share 2,560 bins, and each has
+            at least 256. The result is then within 1e-3 of the exact area or, in a small class,
+            within the effect of one or two pairs of samples. If outliers leave too few bins for the
+            other scores, a warning says so.
+
+    Returns:
+        A `Tally` of this batch's histograms, which `fnn.fit` and `fnn.evaluate` merge over batches.
+            `float(tally)` is the area. With `average=None`, `np.asarray(tally)` gives the areas,
+            `(classes,)`, or `(1,)` for a single logit.
+
+    Raises:
+        ShapeError: `labels` or `weights` does not fit `logits`.
+        ArgumentError: `average` is unknown, or is "binary" with more than two classes; or `bins` is
+            below 2, or the classes have more than `2**21` bins in all. It is also raised if a label
+            is invalid, except that under `jax.jit` the result is NaN instead.
 
     >>> scores, labels = jnp.array([-2.0, 0.5, 0.0, 3.0]), jnp.array([0, 0, 1, 1])
     >>> float(fnn.metrics.auc(scores, labels))

@@ -13,13 +13,23 @@ from fnn.metrics.samples import ratio, spread
 
 
 def rmse(predictions: ArrayLike, targets: ArrayLike, *, weights: ArrayLike | None = None) -> Tally:
-    """The root of the mean squared error. Of several outputs, the mean of theirs.
+    """Computes the root mean squared error, `sqrt(mean((predictions - targets) ** 2))`.
+
+    With several outputs, each gets its own root mean squared error, and the score is their mean.
 
     Args:
         predictions: `(samples,)`, or `(..., outputs)`.
-        targets: The same shape, give or take a last axis of size 1.
-        weights: How much each sample counts: the mask of a padded batch, say. With the whole shape
-            of `targets`, each element is a sample of one output.
+        targets: An array of the same shape. Either array may have an extra last axis of size 1.
+        weights: How much each sample counts, such as the mask of a padded batch. It has the shape
+            of the leading axes of `targets`. If it has the whole shape of `targets`, every element
+            is treated as a sample of one single output.
+
+    Returns:
+        A `Tally` of this batch's sums, which `fnn.fit` and `fnn.evaluate` combine over batches.
+            `float(tally)` is the score, which is NaN if no sample counts.
+
+    Raises:
+        ShapeError: `targets` or `weights` does not fit `predictions`.
 
     >>> float(fnn.metrics.rmse(jnp.array([3.0, 3.0]), jnp.array([1.0, 5.0])))
     2.0
@@ -29,15 +39,25 @@ def rmse(predictions: ArrayLike, targets: ArrayLike, *, weights: ArrayLike | Non
 
 
 def r2(predictions: ArrayLike, targets: ArrayLike, *, weights: ArrayLike | None = None) -> Tally:
-    """The share of the targets' variance that is explained. Of several outputs, the mean of theirs.
+    """Computes R², the share of the targets' variance that the predictions explain.
 
-    Targets that are all equal give 1 if they are met exactly, and else 0, as in scikit-learn.
+    It is `1 - sum((predictions - targets) ** 2) / sum((targets - mean(targets)) ** 2)`. With
+    several outputs, each gets its own R², and the score is their mean. As in scikit-learn, targets
+    that are all equal give 1 if they are predicted exactly, and otherwise 0.
 
     Args:
         predictions: `(samples,)`, or `(..., outputs)`.
-        targets: The same shape, give or take a last axis of size 1.
-        weights: How much each sample counts: the mask of a padded batch, say. With the whole shape
-            of `targets`, each element is a sample of one output.
+        targets: An array of the same shape. Either array may have an extra last axis of size 1.
+        weights: How much each sample counts, such as the mask of a padded batch. It has the shape
+            of the leading axes of `targets`. If it has the whole shape of `targets`, every element
+            is treated as a sample of one single output.
+
+    Returns:
+        A `Tally` of this batch's sums, which `fnn.fit` and `fnn.evaluate` combine over batches.
+            `float(tally)` is the score, which is NaN if no sample counts.
+
+    Raises:
+        ShapeError: `targets` or `weights` does not fit `predictions`.
 
     >>> float(fnn.metrics.r2(jnp.array([2.0, 4.0]), jnp.array([1.0, 5.0])))
     0.75

@@ -20,10 +20,28 @@ Scaling: TypeAlias = Callable[[jax.Array], jax.Array]
 def rotary(
     x: ArrayLike, positions: ArrayLike, *, base: float = 10_000.0, scaling: Scaling | None = None
 ) -> jax.Array:
-    """Turn `x`, `(..., length, heads, size)`, by angles set by `positions`, `(..., length)`.
+    """Applies rotary position embeddings (RoPE) to queries or keys.
 
-    Feature `i` pairs with `i + size / 2`, as in GPT-NeoX and Llama's Hugging Face weights.
-    `scaling` is a `RotaryScaling`, or any function that changes the pairs' angles per position.
+    Feature `i` is paired with feature `i + size / 2`, as in GPT-NeoX and in Llama's Hugging Face
+    weights. Pair `i` is rotated by the angle `position * rate`, where its rate is
+    `base ** (-2 * i / size)`. The rotation is computed in at least float32.
+
+    Args:
+        x: `(..., length, heads, size)`, where `size` is even.
+        positions: The position of each token, `(..., length)`. Its leading axes broadcast against
+            those of `x`, so `jnp.arange(length)` serves a whole batch.
+        base: Sets the rates, which fall from 1 towards `1 / base`. Hugging Face calls it
+            `rope_theta`.
+        scaling: A `RotaryScaling`, or any function from the rates, `(size // 2,)`, to the rates to
+            use instead.
+
+    Returns:
+        The rotated array, `(..., length, heads, size)`, in the type of `x`, or in float32 if `x`
+            holds integers.
+
+    Raises:
+        ShapeError: `x` has fewer than three axes, `size` is odd, or the last axis of `positions` is
+            not `length`.
 
     >>> fnn.ops.rotary(jnp.ones((10, 4, 8)), jnp.arange(10)).shape
     (10, 4, 8)
@@ -44,12 +62,22 @@ def rotary(
 
 @dataclasses.dataclass(frozen=True)
 class RotaryScaling:
-    """Rotary positions that turn `factor` times more slowly, for a longer context.
+    """Slows the rotation of rotary position embeddings, to extend a model to a longer context.
+
+    Pass it as the `scaling` of `rotary`, or as the `rotary_scaling` of `fnn.nn.MultiHeadAttention`.
 
     Args:
-        context: Without it, every pair of features is slowed. With it, as in Llama 3, those are
-            that turn less than `low` times within so many positions. Those that turn more than
-            `high` times stay as they are, and those between are blended.
+        factor: How many times more slowly the pairs of features rotate.
+        context: The context length that the model was first trained with. If it is None, every pair
+            is slowed, which is linear scaling. Otherwise, as in Llama 3, a pair's treatment depends
+            on how many full turns it makes within `context` positions.
+        low, high: A pair that makes fewer than `low` turns is slowed by `factor`, and one that
+            makes more than `high` is left as it is. Between the two, the rates are blended. Neither
+            has any effect without `context`.
+
+    Raises:
+        ArgumentError: `factor` is below 1e-6, `context` is not a positive integer, or `low` is
+            negative or not below `high`.
 
     >>> fnn.ops.RotaryScaling(8.0, context=100)(jnp.array([1.0, 0.008]))
     Array([1.   , 0.001], dtype=float32)
@@ -69,6 +97,15 @@ class RotaryScaling:
             raise ArgumentError(f"low must be below high; got {self.low} and {self.high}")
 
     def __call__(self, rates: jax.Array) -> jax.Array:
+        """Slows the rates of rotation.
+
+        Args:
+            rates: The angle in radians by which each pair of features turns from one position to
+                the next, `(size // 2,)`.
+
+        Returns:
+            The rates to use instead, in the same shape.
+        """
         if self.context is None:
             return rates / self.factor
         turns = self.context * rates / (2 * math.pi)
