@@ -25,9 +25,22 @@ _DAMAGE = (
 
 
 def read_array(path: PathLike, name: str | None = None) -> NDArray[Any]:
-    """The numbers in a `.npy`, `.npz` or IDX file. `name` picks one of an `.npz` file's arrays.
+    """Read an array of numbers from a NumPy file or an IDX file, which is MNIST's format.
 
-    A `.npy` file is memory-mapped, so it may be larger than memory. Nothing is unpickled.
+    A `.npy` file is memory-mapped and read-only, so it may be larger than memory. Nothing is ever
+    unpickled.
+
+    Args:
+        path: A `.npy` or `.npz` file. A file with any other suffix is read as IDX, gzipped or not.
+        name: Which array of an `.npz` file to read. It can be left out if the file has only one.
+
+    Returns:
+        A NumPy array in the shape and the type that the file has.
+
+    Raises:
+        FileError: The file is absent or damaged, `name` picks no array, or the file holds a scalar
+            or something other than real numbers or booleans. An array may unpack to at most 4 GiB
+            from an `.npz` file, and 1 GiB from an IDX file.
 
     >>> np.savez(folder / "data.npz", x=np.zeros((5, 2)), y=np.arange(5))
     >>> fnn.data.read_array(folder / "data.npz", "y")

@@ -25,14 +25,24 @@ FEW = 20
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Dataset:
-    """What a reader returns.
+    """The examples that `read_table` or `read_image_folder` read, and what their targets mean.
 
-    Attributes:
-        inputs: A row for each example.
-        targets: int32 positions in `classes`, `(N,)`; or, for regression, float32 `(N, outputs)`.
+    It holds whole arrays, and is not indexed by example as a PyTorch `Dataset` is. Pass its
+    `arrays` to `Batches` or `split`.
+
+    Args:
+        inputs: One row for each of the `N` examples, `(N, ...)`.
+        targets: For classification, each example's index into `classes`, as int32 `(N,)`. For
+            regression, float32 `(N, outputs)`.
         classes: The names of the classes, or None for regression.
-        columns: The names of a table's features, or None.
-        encoder: How a table's columns became those features, or None.
+        columns: For a table, the name of each column of `inputs`.
+        encoder: For a table, the `TableEncoder` that makes the same inputs from other files.
+
+    >>> data = fnn.data.Dataset(np.zeros((3, 2), "float32"), np.int32([0, 1, 0]), ("cat", "dog"))
+    >>> data
+    Dataset(float32[3,2], 2 classes)
+    >>> len(fnn.data.Batches(data.arrays, 2))
+    2
     """
 
     inputs: NDArray[Any]

@@ -43,7 +43,13 @@ _MIRRORS = {
 
 
 def mnist_sample() -> tuple[Split, Split]:
-    """The first 5,000 training and 1,000 test digits of `mnist`. They ship with fnn.
+    """Load the first 5,000 training and 1,000 test digits of MNIST, which ship with fnn.
+
+    MNIST is © Yann LeCun and Corinna Cortes, derived from NIST's data, under CC BY-SA 3.0.
+
+    Returns:
+        `(images, labels)` for training, and the same pair for testing. Images are uint8 from 0 to
+        255, `(N, 28, 28, 1)`, and labels are int32 from 0 to 9, `(N,)`.
 
     >>> (images, labels), test = fnn.data.mnist_sample()
     >>> images.shape, images.dtype.name, labels[:3]
@@ -53,18 +59,51 @@ def mnist_sample() -> tuple[Split, Split]:
 
 
 def mnist(path: PathLike | None = None) -> tuple[Split, Split]:
-    """`(images, labels)` for training and for testing. Images are uint8, `(N, 28, 28, 1)`.
+    """Load MNIST: 60,000 training and 10,000 test images of handwritten digits.
 
-    `path` is a folder with the four IDX files, gzipped or not. Without it, they are downloaded
-    once, checked, and kept in the user's cache folder, or in `$FNN_CACHE` if that is set.
+    For a part of it that needs no download, use `mnist_sample`. MNIST is © Yann LeCun and Corinna
+    Cortes, derived from NIST's data, under CC BY-SA 3.0.
 
-    MNIST is © Yann LeCun and Corinna Cortes, derived from NIST's data, under CC BY-SA 3.0.
+    Args:
+        path: A folder that holds the four IDX files, gzipped or not. It warns if they are not the
+            published ones. Without a path, the files are downloaded once, checked, and kept in the
+            user's cache folder, or in `$FNN_CACHE` if that is set.
+
+    Returns:
+        `(images, labels)` for training, and the same pair for testing. Images are uint8 from 0 to
+        255, `(N, 28, 28, 1)`, and labels are int32 from 0 to 9, `(N,)`.
+
+    Raises:
+        FileError: A file in `path` is absent or damaged, or the download fails.
+
+    >>> (images, labels), test = fnn.data.mnist()  # doctest: +SKIP
+    >>> images.shape  # doctest: +SKIP
+    (60000, 28, 28, 1)
     """
     return _load("mnist", path)
 
 
 def fashion_mnist(path: PathLike | None = None) -> tuple[Split, Split]:
-    """Pictures of clothes, in the form of `mnist`. © 2017 Zalando SE, under the MIT licence."""
+    """Load Fashion-MNIST: 60,000 training and 10,000 test images of ten kinds of clothing.
+
+    It is © 2017 Zalando SE, under the MIT licence.
+
+    Args:
+        path: A folder that holds the four IDX files, gzipped or not. It warns if they are not the
+            published ones. Without a path, the files are downloaded once, checked, and kept in the
+            user's cache folder, or in `$FNN_CACHE` if that is set.
+
+    Returns:
+        `(images, labels)` for training, and the same pair for testing. Images are uint8 from 0 to
+        255, `(N, 28, 28, 1)`, and labels are int32 from 0 to 9, `(N,)`.
+
+    Raises:
+        FileError: A file in `path` is absent or damaged, or the download fails.
+
+    >>> (images, labels), test = fnn.data.fashion_mnist()  # doctest: +SKIP
+    >>> images.shape  # doctest: +SKIP
+    (60000, 28, 28, 1)
+    """
     return _load("fashion-mnist", path)
 
 

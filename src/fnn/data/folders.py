@@ -72,19 +72,36 @@ class _Files:
 def read_image_folder(
     path: PathLike, shape: tuple[int, int, int], *, stream: bool = False
 ) -> Dataset:
-    """The images under `path`, which has a subfolder for each class, as `read_image` reads them.
+    """Read a folder with a subfolder of images for each class, like torchvision's `ImageFolder`.
 
-    Classes are in the order of their names. Hidden files are left out, and so, with a warning, is
-    any other file that is not named like an image.
+    Each image is read as by `read_image`. The classes are numbered in the sorted order of their
+    names. Hidden files are left out. So is any other file whose suffix is not an image's, with a
+    warning.
 
     Args:
-        path: The folder.
-        shape: The `(height, width, channels)` to which each image is stretched.
-        stream: Decode images on threads as their rows are asked for, instead of holding them all.
-            `split` and `Batches` take such `inputs` as they take an array.
+        path: The folder that holds the classes' folders. Those may have subfolders of their own.
+        shape: The `(height, width, channels)` to which each image is stretched, with 1 channel for
+            grey or 3 for RGB.
+        stream: Decode the images on threads when their rows are indexed, instead of holding them
+            all in memory. `split` and `Batches` take such `inputs` as they take an array.
+
+    Returns:
+        A `Dataset` whose `inputs` are uint8, `(N, height, width, channels)`, and whose `targets`
+        are int32 indices into its `classes`, `(N,)`.
 
     Raises:
-        fnn.FileError: An image cannot be read, or there are fewer than two classes.
+        FileError: `path` has fewer than two classes, or holds splits such as `train` and `test`
+            instead; a class has no image; or the images would take more than 16 GiB without
+            `stream`. An image that cannot be read raises too, with `stream` only once it is used.
+        ArgumentError: `shape` is not valid, or two classes' names differ only in letter case.
+
+    >>> from PIL import Image
+    >>> for name in ("dog", "cat"):
+    ...     (folder / name).mkdir()
+    ...     Image.new("RGB", (40, 30)).save(folder / name / "1.png")
+    >>> data = fnn.data.read_image_folder(folder, (8, 8, 3))
+    >>> data.inputs.shape, data.targets.tolist(), data.classes
+    ((2, 8, 8, 3), [0, 1], ('cat', 'dog'))
     """
     reader = Reader.stretching(shape)
     files, labels, classes = labelled_images(path)

@@ -19,10 +19,29 @@ _BITS_PER_SAMPLE, _PHOTOMETRIC, _WHITE_IS_ZERO = 258, 262, 0
 def read_image(
     path: PathLike, shape: tuple[int, int, int], *, invert: bool = False
 ) -> NDArray[np.uint8]:
-    """An image file as bytes of `shape`, `(height, width, channels)`, with 1 or 3 channels.
+    """Read an image file as an array of a given shape.
 
-    It is turned as its EXIF tag says, and stretched to the size. `invert` turns dark ink on white
-    paper into MNIST's light on black. Transparent parts come out black either way.
+    The image is turned upright as its EXIF tag says, and is then stretched to the size by bilinear
+    interpolation, whatever its aspect ratio. Transparent parts come out black, even with `invert`.
+
+    Args:
+        path: A PNG, JPEG, BMP, GIF, TIFF, WebP or PPM file.
+        shape: `(height, width, channels)`, with 1 channel for grey or 3 for RGB.
+        invert: Swap dark and light, so that dark ink on white paper looks like MNIST's digits.
+
+    Returns:
+        Pixels from 0 to 255 in `shape`. The channels come last, unlike in torchvision.
+
+    Raises:
+        FileError: The file is absent, damaged or of another format, has more than 80 million
+            pixels, or has pixels of no known range, such as floats.
+        ArgumentError: `shape` is not a height, a width, and 1 or 3.
+
+    >>> from PIL import Image
+    >>> Image.new("RGB", (40, 30), "red").save(folder / "red.png")
+    >>> image = fnn.data.read_image(folder / "red.png", (8, 8, 3))
+    >>> image.shape, image[0, 0].tolist()
+    ((8, 8, 3), [255, 0, 0])
     """
     from PIL import Image, ImageOps
 

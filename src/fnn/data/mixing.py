@@ -16,24 +16,38 @@ from fnn.core.module import Module
 def mixup(
     model: Module, inputs: ArrayLike, labels: ArrayLike, classes: int, *, alpha: float = 1.0
 ) -> tuple[jax.Array, jax.Array]:
-    """In training, each example blended with the one before it, and its label blended alike.
+    """Blend each example with the one before it in the batch, and blend their labels alike.
 
-    As in torchvision, the batch has one share, drawn from Beta(`alpha`, `alpha`), so it should be
-    shuffled. In evaluation nothing is blended.
+    Call it inside an objective. In evaluation mode nothing is blended. As in torchvision, one
+    blending weight is drawn for the whole batch and neighbours are paired, so shuffle the data.
 
     Args:
-        model: The bound model, which gives the mode and the key.
-        inputs: `(batch, ...)`.
-        labels: Integers, `(batch,)`, or probabilities, `(batch, classes)`.
-        classes: How many there are.
-        alpha: Near 0, one of the two examples prevails.
+        model: The bound model, which is the one that the objective receives. It supplies the mode
+            and the random key.
+        inputs: The examples, `(batch, ...)`.
+        labels: Class indices, `(batch,)`, or probabilities, `(batch, classes)`.
+        classes: The number of classes, at least 2.
+        alpha: The weight is drawn from Beta(`alpha`, `alpha`). At 1 it is uniform, and near 0 one
+            of the two examples prevails.
 
     Returns:
-        The inputs as floats, and probabilities, `(batch, classes)`, for `fnn.losses.cross_entropy`.
+        The blended inputs, as floats in the same shape, and probabilities, `(batch, classes)`,
+        which `fnn.losses.cross_entropy` takes as labels.
+
+    Raises:
+        ShapeError: `labels` has neither of those forms.
+        ArgumentError: `alpha` is not above 0, `classes` is below 2, or a label is out of range.
+            Under `jax.jit`, such a label gives NaN instead.
+        EffectError: `model` is not bound, or is training without a random key.
 
     >>> def objective(model, batch):
-    ...     images, targets = fnn.data.mixup(model, *batch, classes=10, alpha=0.2)
-    ...     return {"loss": fnn.losses.cross_entropy(model(images), targets)}
+    ...     inputs, targets = fnn.data.mixup(model, *batch, classes=2, alpha=0.2)
+    ...     return {"loss": fnn.losses.cross_entropy(model(inputs), targets)}
+    >>> ctx = fnn.Context(train=True, key=jax.random.key(0))
+    >>> batch = jnp.ones((4, 3)), jnp.array([0, 1, 1, 0])
+    >>> (inputs, targets), _ = fnn.call(fnn.data.mixup, fnn.nn.Identity(), {}, ctx, *batch, 2)
+    >>> inputs.shape, targets.shape
+    ((4, 3), (4, 2))
     """
     x, alpha = floating(inputs), _check_alpha(alpha)
     targets = _probabilities(x, labels, classes)
@@ -46,24 +60,38 @@ def mixup(
 def cutmix(
     model: Module, images: ArrayLike, labels: ArrayLike, classes: int, *, alpha: float = 1.0
 ) -> tuple[jax.Array, jax.Array]:
-    """In training, each image with a box from the one before it, and the labels blended by area.
+    """Paste into each image a box from the one before it, and blend their labels by area.
 
-    As in torchvision, the batch has one box, whose share of the area is drawn from
-    Beta(`alpha`, `alpha`) before it is cut to the image. In evaluation nothing is blended.
+    Call it inside an objective. In evaluation mode nothing is pasted. As in torchvision, one box is
+    drawn for the whole batch and neighbours are paired, so shuffle the data.
 
     Args:
-        model: The bound model, which gives the mode and the key.
-        images: `(batch, height, width, channels)`.
-        labels: Integers, `(batch,)`, or probabilities, `(batch, classes)`.
-        classes: How many there are.
-        alpha: Near 0, the box is tiny or huge.
+        model: The bound model, which is the one that the objective receives. It supplies the mode
+            and the random keys.
+        images: `(batch, height, width, channels)`, with the channels last.
+        labels: Class indices, `(batch,)`, or probabilities, `(batch, classes)`.
+        classes: The number of classes, at least 2.
+        alpha: The box's share of the area is drawn from Beta(`alpha`, `alpha`), before the box is
+            clipped to the image. Near 0, the box is either tiny or huge.
 
     Returns:
-        The images, and probabilities, `(batch, classes)`, for `fnn.losses.cross_entropy`.
+        The images, in the same shape and type, and probabilities, `(batch, classes)`, which
+        `fnn.losses.cross_entropy` takes as labels.
+
+    Raises:
+        ShapeError: `images` does not have four axes, or `labels` has neither of those forms.
+        ArgumentError: `alpha` is not above 0, `classes` is below 2, or a label is out of range.
+            Under `jax.jit`, such a label gives NaN instead.
+        EffectError: `model` is not bound, or is training without a random key.
 
     >>> def objective(model, batch):
-    ...     images, targets = fnn.data.cutmix(model, *batch, classes=10)
+    ...     images, targets = fnn.data.cutmix(model, *batch, classes=2)
     ...     return {"loss": fnn.losses.cross_entropy(model(images), targets)}
+    >>> ctx = fnn.Context(train=True, key=jax.random.key(0))
+    >>> batch = jnp.ones((4, 8, 8, 3)), jnp.array([0, 1, 1, 0])
+    >>> (images, targets), _ = fnn.call(fnn.data.cutmix, fnn.nn.Identity(), {}, ctx, *batch, 2)
+    >>> images.shape, targets.shape
+    ((4, 8, 8, 3), (4, 2))
     """
     x, alpha = to_array(images), _check_alpha(alpha)
     if x.ndim != 4:

@@ -24,35 +24,54 @@ _COLUMNS = (
 
 
 class Padded(NamedTuple):
-    """A batch's `values`, `(batch, size, ...)`, and `mask`, True where they are real."""
+    """Sequences padded to one size, as `RaggedBatches` yields them. It unpacks as `values, mask`.
+
+    Args:
+        values: The sequences, padded at their ends, `(batch, size, ...)`.
+        mask: True where `values` is real and False on the padding, `(batch, size)`. That is the
+            opposite of PyTorch's `key_padding_mask`.
+
+    >>> padded = fnn.data.Padded(np.array([[5, 6], [7, 0]]), np.array([[1, 1], [1, 0]], bool))
+    >>> padded.lengths.tolist()
+    [2, 1]
+    """
 
     values: Any
     mask: Any
 
     @property
     def lengths(self) -> Any:
-        """`(batch,)`, as recurrent layers take them."""
+        """The length of each sequence, `(batch,)`, as recurrent layers take it."""
         return self.mask.sum(-1)
 
 
 class RaggedBatches(Batches):
-    """Batches in which sequences are padded at their ends to one of a few sizes.
+    """Batches of sequences of unequal length, padded at their ends to one of a few sizes.
 
-    A step is compiled for each size. With `shuffle`, sequences of like length share a batch, and
-    the order depends on `seed` and the epoch alone, so that `fit` resumes exactly. Without it, the
-    examples keep their order, and each batch gets the smallest size that holds it.
+    JAX compiles a step again for each new shape, so a few sizes cost much less than padding every
+    batch to its own longest sequence. Nothing is ever cut off. Each `for` loop over the object is
+    its next epoch, and `fit` takes it as it takes `Batches`.
 
     Args:
-        arrays: A tuple or dict of columns, or one column. A list of sequences becomes a `Padded`
-            in each batch, and all of those get the same size. An array, or a list of numbers, is
-            cut as in `Batches`.
-        batch_size, shuffle, seed, drop_last: As in `Batches`.
-        sizes: The lengths to pad to, or the most that there may be. They are then chosen among the
-            multiples of 8, for the least padding.
+        arrays: One column, or a tuple or dict of columns, each with an item for each example. A
+            column that is a list of sequences becomes a `Padded` in each batch, and all such
+            columns get the same size. An array or a list of numbers is only cut into batches.
+        batch_size: The number of examples in a batch. The last batch may have fewer.
+        sizes: A list of the lengths to pad to, or a number that says how many such lengths there
+            may be. They are then chosen among the multiples of 8, for the least padding. The
+            attribute `sizes` has the lengths either way.
         fill: The value of the padding.
+        shuffle: Draw a new order in each epoch, in which sequences of similar length share a batch.
+            Without it, the examples keep their order, and each batch gets the smallest size that
+            holds it.
+        seed: The shuffled order depends only on this and on the epoch, so `fit` resumes exactly.
+        drop_last: Leave out the last batch if it is short.
 
     Raises:
-        ShapeError: A sequence is longer than the largest size. Nothing is ever cut off.
+        ShapeError: A sequence is longer than the largest size, sequences differ in an axis other
+            than their first, the columns differ in length, or there is no batch at all.
+        ArgumentError: No column is a list of sequences, a column holds something other than
+            numbers, `fill` does not fit a column's type, or an option is out of range.
 
     >>> texts, labels = [[5, 6, 7], [8], [9, 9]], [0, 1, 0]
     >>> for (tokens, mask), y in fnn.data.RaggedBatches((texts, labels), 2, sizes=[2, 4]):
@@ -87,7 +106,19 @@ class RaggedBatches(Batches):
         self._buckets = np.searchsorted(self.sizes, longest)
 
     def epoch(self, number: int, *, placement: Placement | None = None) -> Iterator[Any]:
-        """The batches of one epoch, counted from 0. With `placement`, they are on its devices."""
+        """Iterate over one particular epoch. The same number always gives the same batches.
+
+        Args:
+            number: Which epoch, counted from 0.
+            placement: An `fnn.parallel.Placement`, on whose devices to put each batch.
+
+        Returns:
+            An iterator of batches, each in the structure of `arrays`, with a `Padded` in place of
+            each list of sequences.
+
+        Raises:
+            ArgumentError: `number` is negative or not an integer.
+        """
         batches = map(self._batch, self._rows(check_int("number", number, 0)))
         return map(placement.put_batch, batches) if placement else batches
 

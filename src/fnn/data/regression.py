@@ -14,10 +14,20 @@ HOUSING_FEATURES = (
 
 
 def housing(path: PathLike | None = None) -> tuple[Split, Split]:
-    """Boston house prices: `(features, prices)` for training, and every fifth row for testing.
+    """Load the Boston house prices, a small regression table that ships with fnn.
 
     The table (Harrison and Rubinfeld, 1978) is here as a numerical reference only: its column `B`
-    encodes a racial assumption of the original study. `path` is another CSV with the same columns.
+    encodes a racial assumption of the original study.
+
+    Args:
+        path: A CSV file with the same columns, to read instead of the bundled one.
+
+    Returns:
+        `(features, prices)` for training, and the same pair for testing, which has every fifth row.
+        Features are `(N, 13)` and prices `(N, 1)`, in float32 and not standardized.
+
+    Raises:
+        FileError: `path` cannot be read, lacks a column, or has a cell that is not a number.
 
     >>> (features, prices), test = fnn.data.housing()
     >>> features.shape, prices.shape
@@ -29,7 +39,11 @@ def housing(path: PathLike | None = None) -> tuple[Split, Split]:
 
 
 def line() -> tuple[Split, Split]:
-    """`(x, y)` for 17 training and 8 test points near a line, from TensorFlow.NET's examples.
+    """Load 25 points that lie near a straight line. They come from TensorFlow.NET's examples.
+
+    Returns:
+        `(x, y)` for 17 training points, and the same pair for 8 test points. Each array is float32,
+        `(N, 1)`.
 
     >>> (x, y), test = fnn.data.line()
     >>> x.shape, y.shape

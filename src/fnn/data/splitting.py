@@ -16,10 +16,24 @@ _MAX_COLUMNS = 4
 
 
 def split(arrays: T, share: float, *, seed: int = 0) -> tuple[T, T]:
-    """Training and validation examples, the latter a random `share` of the rows of `arrays`.
+    """Divide examples at random into a training part and a validation part.
 
-    Both keep their order. Memory-mapped arrays stay in their files, and a list of sequences of
-    unequal length stays a list.
+    Within each part the examples keep their order. Memory-mapped arrays stay in their files, and a
+    list of sequences of unequal length stays a list.
+
+    Args:
+        arrays: An array with a row for each example, or a tuple or dict of such arrays. All of them
+            are split at the same rows.
+        share: The fraction of the examples to hold out for validation, between 0 and 1.
+        seed: The same seed holds out the same rows.
+
+    Returns:
+        `(train, validation)`, each in the structure of `arrays`.
+
+    Raises:
+        ShapeError: The arrays differ in length.
+        ArgumentError: One part would be empty, `share` or `seed` is out of range, or an array holds
+            something other than numbers.
 
     >>> train, validation = fnn.data.split({"x": np.arange(10)}, 0.2)
     >>> len(train["x"]), len(validation["x"])

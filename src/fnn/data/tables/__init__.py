@@ -34,33 +34,40 @@ def read_table(
     day_first: bool | None = None,
     like: Dataset | None = None,
 ) -> Dataset:
-    """A CSV, TSV, Excel, JSON or Parquet table, as numbers. Names match in any letter case.
+    """Read a CSV, TSV, Excel, JSON or Parquet table as numbers that a model can train on.
 
-    A category becomes a column of 0 or 1 for each of its values, and a date its day and its place
-    in the year and the week. A missing cell becomes the median, beside a column that marks it.
-    Identifiers, free text, and rows without a target are left out, with a warning.
+    A column of categories becomes one feature of 0 or 1 for each category. A date becomes a count
+    of days, and its place in cycles such as the year and the week. A missing number becomes its
+    column's median, and an extra feature marks where it was missing. Identifiers, free text, and
+    rows without a target are left out, with a warning. Column names match in any letter case.
 
     Args:
-        path: The file, which may be gzipped if it is text.
-        target: The column to predict.
-        features: The columns to predict it from. By default, all others that are of use.
+        path: The table's file. A text file may be gzipped.
+        target: The name of the column to predict.
+        features: The columns to predict it from. By default, all the usable other columns.
         ignore: Columns to leave out.
-        task: By default, text and up to 20 different whole numbers are classes.
+        task: Whether the target holds classes or quantities. By default text is taken for classes,
+            and so are up to 20 different whole numbers if they repeat.
         categories: Columns that hold categories although they look like numbers or identifiers.
-            If it names the target, every text there is a class, even `NA`.
-        missing: Words that mean no value, besides an empty cell, `NA`, `?` and the like.
-        encoding: That of the text, such as "cp1252", if it is not UTF-8.
-        decimal: The decimal mark, for a file whose numbers do not settle it.
+            If it names the target, every text in that column is a class, even `NA`.
+        missing: More words that mean no value, besides an empty cell, `NA`, `?` and the like.
+        encoding: The encoding of a text file that is not UTF-8, such as `"cp1252"`.
+        decimal: The decimal mark, for a file whose numbers do not show which one it uses.
         day_first: Whether 01/02/2024 is in February, for a column whose dates do not show it.
-        like: A table that was read before, such as the training rows. This one gets its columns,
-            encoder and classes, in place of the options that choose them.
+        like: A table that was read before, such as the training rows. This table then gets the same
+            features, encoder and classes. It cannot be combined with `features`, `ignore`, `task`,
+            `categories` or `missing`.
 
     Returns:
-        Its `inputs` are float32, not standardized, and named by `columns`. Its `encoder` makes the
-        same inputs from other files.
+        A `Dataset`. Its `inputs` are float32, `(rows, features)`, are not standardized, and are
+        named by its `columns`. Its `targets` are int32 indices into its `classes`, `(rows,)`, or
+        for regression float32 `(rows, 1)`. Its `encoder` makes the same inputs from other files.
 
     Raises:
-        fnn.FileError: A cell or the file cannot be read. The message has the row and the column.
+        FileError: The file cannot be read or is too large, a named column is absent, or the target
+            has a class that `like` lacks. For a bad cell, the message gives its row and column.
+        ArgumentError: The options contradict each other or the target, the target has fewer than
+            two classes, or it could be classes or quantities and `task` is not given.
 
     >>> _ = (folder / "pets.csv").write_text("Weight;Kind\\n4,5;cat\\n30;dog\\n3;cat\\n")
     >>> table = fnn.data.read_table(folder / "pets.csv", "kind")

@@ -49,12 +49,16 @@ class _Feature(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class TableEncoder:
-    """How a table's columns become a model's inputs, as `read_table` learned from its rows.
+    """The way in which a table's columns become a model's inputs, as `read_table` learned it.
 
-    It comes from `read_table` or `load`; the constructor is not public. It works in two steps.
-    `read` gives one code for each cell: a number as it is, a boolean as 0 or 1, a date as days
-    since 1970, a category as its position, and a missing cell as NaN. Calling the encoder turns
-    codes into `features`, in NumPy or under `jax.jit`.
+    Use it to give new rows the same features as the training rows. It comes from `read_table` or
+    `TableEncoder.load`; the constructor is not public.
+
+    It works in two steps. First, `read` turns each cell of a file into one number, its code. A
+    number stays as it is, a boolean becomes 0 or 1, a date the days since 1970, a category its
+    index, and a missing cell NaN. Then calling the encoder turns the codes into `features`, by
+    filling in what is missing and giving each category a column. That second step works in NumPy
+    and under `jax.jit`.
 
     >>> _ = (folder / "pets.csv").write_text("kg,fur,age\\n4,short,2.5\\n,long,3\\n8,short,1\\n")
     >>> encoder = fnn.data.read_table(folder / "pets.csv", "age").encoder
@@ -71,21 +75,26 @@ class TableEncoder:
 
     @property
     def features(self) -> tuple[str, ...]:
-        """The name of each input of the model."""
+        """The name of each feature, in the order in which calling the encoder returns them."""
         return tuple(feature.name for feature in _features(self.columns))
 
     def read(self, path: PathLike, *, encoding: str | None = None) -> NDArray[np.float32]:
-        """The codes of a table that has these columns, `(rows, columns)`.
+        """Read the encoder's columns from a table, as codes. The table needs no target column.
 
-        A category that was not learned has the code -1, and no feature of its own. That, a value
-        far beyond the training rows', and a missing cell where none was missing, are warned of.
+        It warns of three things. A category that training did not have gets the code -1, and has no
+        feature of its own. A missing number in a column that was complete in training becomes the
+        training median. A value far beyond those of the training rows is kept as it is.
 
         Args:
             path: A file of any format that `read_table` takes.
-            encoding: That of its text, if it is not UTF-8.
+            encoding: The encoding of a text file that is not UTF-8, such as `"cp1252"`.
+
+        Returns:
+            One code for each cell, `(rows, columns)`. Call the encoder on them to get the features.
 
         Raises:
-            fnn.FileError: A column is absent, or a cell is not of its column's kind.
+            FileError: The file cannot be read, a column is absent, or a cell is not of its column's
+                kind.
         """
         from fnn.data.tables import coding, files
 
@@ -93,7 +102,17 @@ class TableEncoder:
             return coding.known_codes(cells, self)[0]
 
     def __call__(self, codes: Any) -> Any:
-        """From `(..., columns)` to `(..., features)`."""
+        """Turn codes into the features that the model takes.
+
+        Args:
+            codes: What `read` returned, or some of its rows, `(..., columns)`.
+
+        Returns:
+            The features, `(..., features)`. They are a JAX array if `codes` is one.
+
+        Raises:
+            ShapeError: The last axis of `codes` does not have one item for each column.
+        """
         if np.shape(codes)[-1:] != (len(self.columns),):
             raise ShapeError(
                 f"expected codes of {len(self.columns)} columns; got {np.shape(codes)}"
@@ -116,13 +135,30 @@ class TableEncoder:
         return xp.concatenate(parts, -1).take(np.argsort(places), -1)
 
     def save(self, path: PathLike) -> None:
-        """Write it as JSON, atomically."""
+        """Write the encoder as JSON, for `TableEncoder.load`.
+
+        Args:
+            path: The file to write. An existing one is replaced only once the new one is complete.
+
+        Raises:
+            FileError: The file cannot be written.
+        """
         fields = {"version": 1, **dataclasses.asdict(self)}
         write_text(path, json.dumps(fields, indent=2, ensure_ascii=False) + "\n")
 
     @classmethod
     def load(cls, path: PathLike) -> "TableEncoder":
-        """The encoder in a file from `save`, or in a run folder's `preprocessing.json`."""
+        """Read a saved encoder.
+
+        Args:
+            path: A file that `save` wrote, or the `preprocessing.json` in a run's folder.
+
+        Returns:
+            An encoder that is equal to the saved one.
+
+        Raises:
+            FileError: The file is absent, holds no encoder, or was written by a newer fnn.
+        """
         import pydantic
 
         try:
