@@ -25,10 +25,27 @@ def is_onnx(path: Path) -> bool:
 
 
 def load(path: PathLike) -> Any:
-    """The `FrozenProgram` or `TrainingProgram` in a file.
+    """Open a program that was written by its `save` method.
 
-    A program is code: run one only if you trust its source. Loading runs nothing, and the weights,
-    signature and text open under any version of JAX.
+    A program is code, so run one only if you trust its source. Loading it runs nothing. Its
+    weights, signature and text open under any version of JAX, even one that cannot run it.
+
+    Args:
+        path: The program's file.
+
+    Returns:
+        The `FrozenProgram` or `TrainingProgram` that was saved, with its `metadata`.
+
+    Raises:
+        FileError: The file is absent or damaged, or holds something else. Open plain weights with
+            `fnn.load`, and an ONNX model with `onnxruntime.InferenceSession`.
+
+    >>> model = fnn.nn.Linear(3, 2)
+    >>> program = fnn.export.inference(model, model.init(jax.random.key(0)), jnp.ones((1, 3)))
+    >>> program.metadata["classes"] = ["cat", "dog"]
+    >>> program.save(folder / "pets.safetensors")
+    >>> fnn.export.load(folder / "pets.safetensors").metadata
+    {'classes': ['cat', 'dog']}
     """
     if is_onnx(local(path)):
         raise FileError(f"{path} is an ONNX model; open it with onnxruntime.InferenceSession")

@@ -35,10 +35,18 @@ class _Interface:
 
 
 class OnnxModel:
-    """A model in evaluation mode, as ONNX. Calling it like the model runs it in ONNX Runtime.
+    """A model in evaluation mode, translated to ONNX. Calling it runs it in ONNX Runtime.
 
-    It comes from `onnx`; the constructor is not public. The dict `metadata` is saved with it: text
-    as it is, and other values as JSON.
+    It comes from `onnx`; the constructor is not public.
+
+    Attributes:
+        metadata: A dict for values of your own, which `save` writes into the file. Text is stored
+            as it is, and other values as JSON.
+
+    >>> model = fnn.nn.Linear(3, 2)
+    >>> exported = fnn.export.onnx(model, model.init(jax.random.key(0)), jnp.ones((1, 3)))
+    >>> exported(np.ones((5, 3))).shape
+    (5, 2)
     """
 
     metadata: dict[str, Any]
@@ -48,18 +56,45 @@ class OnnxModel:
         self.metadata = {}
 
     def __call__(self, /, *inputs: Any, **keywords: Any) -> Any:
+        """Run the model in ONNX Runtime.
+
+        Args:
+            *inputs: Arrays like the export's `example`. Only the free axes may differ in size.
+            **keywords: The inputs that the export was given as `keywords`. Any other input can also
+                be passed by its name in `signature`.
+
+        Returns:
+            NumPy arrays in the structure that the model returns, or a dict of the `outputs` that
+            the export named.
+
+        Raises:
+            TreeError: An input is missing or extra, or has the wrong type, rank or fixed size.
+            ShapeError: A free axis has a size that the model does not take.
+        """
         results = self._session.run(None, self._feed(inputs, keywords))
         return jax.tree.unflatten(self._interface.result, results)
 
     def signature(self) -> dict[str, dict[str, str]]:
-        """The type of each of the `inputs` and `outputs`, by name."""
+        """Describe the graph's inputs and outputs, under the names that ONNX Runtime uses.
+
+        Returns:
+            A dict of `"inputs"` and `"outputs"`. Each maps a name to its type and shape, such as
+            `"float32[batch,13]"`.
+        """
         return signature_of(self._model.graph)
 
     def save(self, path: PathLike) -> None:
-        """Write the model, atomically.
+        """Write the model and its `metadata` as an ONNX file.
 
-        Beyond 2 GB, its weights go to a second file beside it, whose name begins with the first's
-        and ends in `.data`. Keep the two together.
+        Weights beyond 2 GB go to a second file in the same folder, whose name begins with the first
+        file's name and ends in `.data`. Keep the two together.
+
+        Args:
+            path: The file to write. An existing one is replaced only once the new one is complete.
+
+        Raises:
+            ArgumentError: A value in `metadata` cannot be written as JSON.
+            FileError: The file cannot be written.
         """
         from fnn.export.to_onnx import files
 
@@ -68,17 +103,21 @@ class OnnxModel:
         files.write(self._model, path)
 
     def quantized(self, batches: Iterable[Tree]) -> "OnnxModel":
-        """A copy whose products and convolutions are in 8-bit integers.
+        """Make a copy whose matrix products and convolutions work in 8-bit integers.
 
-        Its results differ from the model's, so measure it on held-out data.
+        The copy's results differ from the model's, so measure its accuracy on held-out data.
 
         Args:
-            batches: Typical inputs, from which it learns the range of each layer's values. Each is
-                an input, a tuple of them, or a dict of all of them by name. A few hundred examples
-                in all are enough.
+            batches: Typical inputs, which show the range of each layer's values. Each batch is one
+                input, a tuple of the inputs, or a dict of all of them by name. A few hundred
+                examples in all are enough.
+
+        Returns:
+            A new model with the same inputs, outputs and `metadata`.
 
         Raises:
-            fnn.ArgumentError: There is no batch, or the model's output on one is not finite.
+            ArgumentError: There is no batch, or the model's output on one is not finite.
+            TreeError: A batch does not fit the model's inputs.
         """
         from fnn.export.to_onnx.quantization import quantize
 
@@ -137,30 +176,46 @@ def onnx(
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | Mapping[str, str] | None = None,
 ) -> OnnxModel:
-    """Translate `model` to ONNX, with a free batch size, and check the result in ONNX Runtime.
+    """Translate a model and its weights to ONNX, which runs without JAX.
 
-    It needs the `onnx` extra. Inputs keep their channels last, and half precision becomes float32.
+    The result takes any batch size, and is checked against the model in ONNX Runtime. Images keep
+    their channels last, and half precision becomes float32.
 
     Args:
-        model: It runs in evaluation mode. Its own `jnp` code is translated too.
-        params: The parameters, or a folder of checkpoints, whose latest also gives the buffers.
-        example: An input, or a tuple of them. The first axis of every array is the batch.
-        buffers: Those of a model that has any, such as BatchNorm's statistics.
-        outputs: Names to return, as a dict: keys of the model's output, or paths of its layers.
-        averaged: Take the moving average from the checkpoint, instead of its parameters.
-        free_axes: Other axes that may vary, such as `{1: "time"}`. See `inference`.
-        keywords: Examples of the inputs that go by keyword, such as `{"mask": mask}`.
-        method: What to call: a method's name, or a function `(model, *inputs, **keywords)`.
-        input_names: One for each positional input. By default, those in the method's signature.
-        output_names: By default "output" for a single array, a dict's keys, or "output_0" and so
-            on. Give new names by those, or as a list in the order of a tuple or of `outputs`.
+        model: The model to export. It runs in evaluation mode, and any `jnp` code of your own in it
+            is translated too.
+        params: The parameters. Or give an `fnn.Checkpoints` or its folder, whose latest checkpoint
+            then supplies both the parameters and the buffers.
+        example: A typical input, or a tuple of the positional inputs. The first axis of every array
+            is the batch.
+        buffers: The model's buffers, if it has any, such as BatchNorm's statistics.
+        outputs: Return a dict of only these, which are keys of the model's output or paths of its
+            layers.
+        averaged: Take the moving average of the parameters from the checkpoint's optimizer state.
+        free_axes: The other axes whose size may vary, like `dynamic_axes` in PyTorch. `{1: "time"}`
+            frees axis 1 of every input, and `{"tokens": {1: "time"}}` frees it in the input of that
+            name. A name like `"8*n"` allows only multiples of 8, and `{0: None}` fixes the batch
+            size.
+        keywords: Examples of the inputs that are passed by keyword, such as `{"mask": mask}`.
+        method: What to export: the name of a method, or a function `(model, *inputs, **keywords)`.
+        input_names: A name for each positional input. By default they are named as in the method's
+            signature.
+        output_names: New names for the outputs. By default a single array is `"output"`, a dict's
+            arrays have its keys, and a tuple's are `"output_0"` and so on. Give a dict from those
+            names to new ones, or a list in the order of the tuple or of `outputs`.
 
     Returns:
-        The ONNX model, to save.
+        An ONNX model that you call like the model, and can `save`.
 
     Raises:
-        fnn.ArgumentError: The model uses a primitive that ONNX has no form for.
-        fnn.ShapeError: The result differs from the model, on the example or at another size.
+        ArgumentError: The model uses a JAX operation that fnn cannot translate; the example's
+            arrays share no batch axis; a name is unknown or is used twice; or `averaged` is set
+            without checkpoints.
+        ShapeError: The model does not work for every size of a free axis, or the ONNX model's
+            results differ from the model's, on the example or at another size.
+        TreeError: The parameters or the buffers do not fit the model.
+        FileError: The folder holds no checkpoint that can be read.
+        ExtraError: fnn's `onnx` extra is not installed.
 
     >>> model = fnn.nn.Linear(13, 1)
     >>> exported = fnn.export.onnx(model, model.init(jax.random.key(0)), jnp.ones((1, 13)))

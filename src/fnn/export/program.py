@@ -25,21 +25,37 @@ class Program:
         self.metadata = {}
 
     def signature(self) -> dict[str, dict[str, dict[str, str]]]:
-        """For each function, the type of each of its `inputs` and `outputs`, by path."""
+        """Describe the arrays that the program takes and returns.
+
+        Returns:
+            For each function, such as `"main"`, a dict of its `"inputs"` and its `"outputs"`. Each
+            of those maps an array's path to its type and shape, such as `"float32[batch,13]"`.
+        """
         return {
             name: {side: signature(function.info[side]) for side in ("inputs", "outputs")}
             for name, function in self._functions.items()
         }
 
     def text(self) -> str:
-        """The program as StableHLO, for reading. Large constants are left out."""
+        """Show the program as StableHLO, the language that JAX hands to its compiler.
+
+        Returns:
+            The text of each function. It is only for reading, since large constants are left out.
+        """
         return "\n".join(f"// {name}\n{f.text}" for name, f in self._functions.items())
 
     def save(self, path: PathLike) -> None:
-        """Write one safetensors file, atomically and with a checksum.
+        """Write the program as one safetensors file with a checksum, for `fnn.export.load`.
 
-        The dict `metadata` goes with it: numbers, text, bytes, arrays and containers of them, which
-        come back equal. `fnn export` puts `columns` and `classes` there.
+        The dict `metadata` is saved too. It may hold numbers, text, bytes, arrays and containers of
+        them, which come back equal. The command `fnn export` puts `columns` and `classes` there.
+
+        Args:
+            path: The file to write. An existing one is replaced only once the new one is complete.
+
+        Raises:
+            ArgumentError: `metadata` is too large, or holds a value of another kind.
+            FileError: The file cannot be written.
         """
         if local(path).suffix.lower() == ".onnx":
             warnings.warn("a program is no ONNX model; for one, use fnn.export.onnx", stacklevel=2)
