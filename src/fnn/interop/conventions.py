@@ -15,21 +15,25 @@ Layout: TypeAlias = Callable[[NDArray[Any]], NDArray[Any]]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TorchConvention:
-    """What `from_torch` and `to_torch` need to know of a layer, wherever in a model it is.
+    """How PyTorch names and lays out a layer's arrays, for `from_torch` and `to_torch`.
 
-    A layer declares it as the class attribute, or the property, `torch_convention`. Paths and names
-    are from that layer on, and `*` stands for one part of both. Where two conventions speak of the
-    same thing, the outer layer's holds.
+    Set it as the class attribute or the property `torch_convention` of your layer, and it applies
+    wherever that layer is nested. Its paths and names are relative to that layer. A `*` matches one
+    part of a path, and puts that part into the name. If the conventions of two layers cover the
+    same array, the outer layer's wins.
 
     Args:
-        names: PyTorch's name for a child or an array, by path. A child's arrays get its name, a dot
-            and their own, unless its name has a `{}` for theirs. Arrays that get the same name are
-            the parts of one fused tensor, in order.
-        layouts: For an array, a function from it, in NumPy, to PyTorch's tensor. It may only move
-            elements, so that the way back follows from it.
-        flattened: For a Linear or a norm that takes flattened feature maps, their channels.
-        dense_in_out: Each Linear is stored as `(in, out)`, as Hugging Face's Conv1D is. Here the
-            innermost layer that says so, or says not, decides.
+        names: From the path of a child or an array to PyTorch's name for it. A child's arrays are
+            then called `name.weight` and so on. If the name has a `{}`, the array's own name goes
+            there instead, as in `"in_proj_{}"`. Arrays that get the same name are joined, in order,
+            into one tensor.
+        layouts: From the path of an array to a function that turns it, as a NumPy array, into
+            PyTorch's tensor. The function may only move elements, so that fnn can invert it.
+        flattened: From the path of a Linear layer or a norm that takes flattened feature maps to
+            the number of channels in those maps. PyTorch flattens channels first, and fnn last.
+        dense_in_out: Whether each Linear weight is stored as `(in, out)`, as in Hugging Face's
+            `Conv1D`, instead of PyTorch's `(out, in)`. For this option the innermost layer that
+            sets it wins.
 
     >>> class Projection(fnn.Module):
     ...     torch_convention = fnn.interop.TorchConvention(

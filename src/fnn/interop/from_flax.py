@@ -26,11 +26,21 @@ _MODE_KEYWORDS = {
 
 
 def from_linen(module: Any, *example: Any, streams: Sequence[str] = ("dropout",)) -> Module:
-    """A Linen module as an fnn layer. `example` holds inputs, from which Linen takes its sizes.
+    """Wrap a Flax Linen module as an fnn layer.
 
-    Its "params" become the layer's parameters, and other collections its buffers. In training it
-    gets a key for each of `streams`. The mode goes to whichever of `train`, `training`,
-    `is_training`, `deterministic` and `use_running_average` its `__call__` takes.
+    The module's `"params"` become the layer's parameters. Its other collections, such as
+    `"batch_stats"`, become buffers, which it can update in training. fnn passes the mode through
+    whichever of `train`, `training`, `is_training`, `deterministic` and `use_running_average` the
+    module's `__call__` takes, unless the module has that as an attribute that is set.
+
+    Args:
+        module: An instance of a `linen.Module`, without its variables.
+        *example: The module's positional inputs, from which Linen infers its sizes. Only their
+            shapes and types are used.
+        streams: The names of the random streams that get a fresh key in each training call.
+
+    Returns:
+        A layer that takes the module's inputs. Its weights come from `init`, like any layer's.
 
     >>> from flax import linen
     >>> layer = fnn.interop.from_linen(linen.Dense(2), jnp.ones((1, 3)))
@@ -43,10 +53,27 @@ def from_linen(module: Any, *example: Any, streams: Sequence[str] = ("dropout",)
 
 
 def from_nnx(make: Callable[[Any], Any]) -> Module:
-    """The NNX module that `make(rngs)` builds, as an fnn layer.
+    """Wrap a Flax NNX module as an fnn layer.
 
-    Its Params become the layer's parameters and its other variables buffers, under their own paths.
-    Each call puts it in training or evaluation mode, and gives its random streams fresh keys.
+    Each `nnx.Param` becomes a parameter and each other variable a buffer, under its own path. Every
+    call puts the module in the mode of the fnn model. In training, its random streams get fresh
+    keys.
+
+    Args:
+        make: A function that takes an `nnx.Rngs` and builds the module. It is a function, and not
+            the module itself, so that `init` can draw the weights from its own key.
+
+    Returns:
+        A layer that takes the module's inputs. Its weights come from `init`, like any layer's.
+
+    Raises:
+        ArgumentError: `make` is not a function, a class or a `functools.partial`.
+        ExtraError: The installed NNX cannot be imported under this version of JAX.
+
+    >>> from flax import nnx  # doctest: +SKIP
+    >>> layer = fnn.interop.from_nnx(lambda rngs: nnx.Linear(3, 2, rngs=rngs))  # doctest: +SKIP
+    >>> layer.init(jax.random.key(0))["kernel"].shape  # doctest: +SKIP
+    (3, 2)
     """
     if not (inspect.isroutine(make) or isinstance(make, type | functools.partial)):
         raise ArgumentError(

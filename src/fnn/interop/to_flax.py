@@ -12,10 +12,18 @@ from fnn.interop.versions import import_nnx
 
 
 def to_linen(model: Module, *, name: str | None = None) -> Any:
-    """`model` as a Linen module, called as `module(x, train=...)`.
+    """Wrap an fnn model as a Flax Linen module.
 
-    Its parameters go into "params" and its buffers into "batch_stats", both under "model". In
-    training it draws from the "dropout" stream.
+    Its parameters go into the collection `"params"` and its buffers into `"batch_stats"`, both
+    under the key `"model"`. In training it takes its random keys from the `"dropout"` stream, and a
+    model with buffers needs `mutable=["batch_stats"]`.
+
+    Args:
+        model: The model, without weights. Linen's `init` draws them.
+        name: The module's name inside a Linen parent. By default Linen chooses one.
+
+    Returns:
+        A `linen.Module` that takes the model's inputs and a required keyword `train`.
 
     >>> module = fnn.interop.to_linen(fnn.nn.Linear(3, 2))
     >>> variables = module.init(jax.random.key(0), jnp.ones(3), train=False)
@@ -26,9 +34,26 @@ def to_linen(model: Module, *, name: str | None = None) -> Any:
 
 
 def to_nnx(model: Module, *, rngs: Any) -> Any:
-    """`model` as an NNX module, which follows `train()` and `eval()` and starts in training.
+    """Wrap an fnn model as a Flax NNX module, with newly initialized weights.
 
-    Its attributes `params` and `buffers` hold nested dicts of `nnx.Param` and `nnx.BatchStat`.
+    The module starts in training mode, and follows NNX's `train()` and `eval()`.
+
+    Args:
+        model: The model, without weights.
+        rngs: An `nnx.Rngs`. Its `params` stream initializes the weights, and its `dropout` stream
+            supplies the random keys in training.
+
+    Returns:
+        An `nnx.Module` that takes the model's inputs. Its attributes `params` and `buffers` hold
+        nested dicts of `nnx.Param` and `nnx.BatchStat`.
+
+    Raises:
+        ExtraError: The installed NNX cannot be imported under this version of JAX.
+
+    >>> from flax import nnx  # doctest: +SKIP
+    >>> module = fnn.interop.to_nnx(fnn.nn.Linear(3, 2), rngs=nnx.Rngs(0))  # doctest: +SKIP
+    >>> module(jnp.ones((5, 3))).shape  # doctest: +SKIP
+    (5, 2)
     """
     return _nnx_class()(model, rngs)
 

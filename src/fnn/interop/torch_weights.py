@@ -29,18 +29,37 @@ def from_torch(
     ignore: str | Iterable[str] = (),
     placement: Placement | None = None,
 ) -> tuple[Params, Buffers]:
-    """`model`'s parameters and buffers, from a PyTorch state dict or a safetensors file of one.
+    """Convert a PyTorch state dict into the parameters and buffers of an fnn model.
 
-    The load is strict. By default, the path "blocks/0/fc" is the name "blocks.0.fc". A layer can
-    declare other names and layouts with a `TorchConvention`.
+    Each tensor is rearranged as its layer needs. A Linear weight, for example, is transposed to
+    `(in, out)`. By default the layer at the path `"blocks/0/fc"` takes the tensors that are named
+    `"blocks.0.fc.*"`. BatchNorm, attention, transformer blocks and recurrent layers know the names
+    of their PyTorch twins, and a layer of your own can declare its names and layouts with a
+    `TorchConvention`. The load is strict, except that `num_batches_tracked` is ignored. PyTorch
+    need not be installed.
 
     Args:
-        names: PyTorch's name for a layer, by path. `*` stands for one part of both. Layers that get
-            the same name are the parts of one fused tensor, in order.
-        flattened: For a Linear, norm or PReLU that takes flattened feature maps, their number of
-            channels, since PyTorch flattens channels first. 1 leaves the order alone.
-        ignore: Globs over PyTorch's names, such as "pooler.*", for tensors that `model` lacks.
-        placement: Put each array on its devices as soon as it is read.
+        model: An fnn model of the same architecture.
+        tensors: A state dict of CPU tensors or NumPy arrays, or a safetensors file of one. Tensors
+            in bfloat16 must come in a file, or be converted with `.float()` first.
+        names: From a layer's path to PyTorch's name for it. A `*` matches one part of the path and
+            puts it into the name, as in `{"blocks/*/up": "h.*.fc1"}`. Layers that get the same name
+            are the parts of one fused tensor, in order.
+        flattened: From the path of a Linear layer, a norm or a PReLU that takes flattened feature
+            maps to the number of channels in those maps. Its weights are reordered, since PyTorch
+            flattens channels first and fnn last. A value of 1 leaves the order alone.
+        ignore: Globs over PyTorch's names, such as `"pooler.*"`, for tensors that `model` lacks.
+        placement: An `fnn.parallel.Placement`. Each array goes to its devices as soon as it is
+            read.
+
+    Returns:
+        `(params, buffers)`, in the types that the model declares.
+
+    Raises:
+        TreeError: Tensors are missing, extra or of the wrong shape. The message lists all of them.
+        ArgumentError: A path in `names` or `flattened` matches no layer, or a Linear layer seems to
+            take a convolution's flattened maps and `flattened` does not say whether it does.
+        FileError: The file cannot be read.
 
     >>> model = fnn.nn.Sequential(head=fnn.nn.Linear(3, 2, bias=False))
     >>> tensors = {"fc.weight": np.ones((2, 3))}
@@ -80,7 +99,29 @@ def to_torch(
     names: Mapping[str, str] | None = None,
     flattened: Mapping[str, int] | None = None,
 ) -> dict[str, NDArray[Any]]:
-    """The state dict that `from_torch` reads. `fnn.save` it for `safetensors.torch.load_file`.
+    """Convert an fnn model's parameters and buffers into a PyTorch state dict.
+
+    It is the inverse of `from_torch`, with the same names and layouts. PyTorch need not be
+    installed. To hand the result over, write it with `fnn.save` and read it with
+    `safetensors.torch.load_file`, or call `torch.from_numpy` on each array.
+
+    Args:
+        model: The model that the arrays belong to. Its layers decide the names and the layouts.
+        params, buffers: Its arrays. `buffers` can be left out if the model has none.
+        names: From a layer's path to PyTorch's name for it. A `*` matches one part of the path and
+            puts it into the name, as in `{"blocks/*/up": "h.*.fc1"}`. Layers that get the same name
+            are joined, in order, into one tensor.
+        flattened: From the path of a Linear layer, a norm or a PReLU that takes flattened feature
+            maps to the number of channels in those maps. Its weights are reordered, since PyTorch
+            flattens channels first and fnn last. A value of 1 leaves the order alone.
+
+    Returns:
+        NumPy arrays by PyTorch's names. Each BatchNorm also gets a `num_batches_tracked` of 0.
+
+    Raises:
+        TreeError: `params` or `buffers` does not fit the model.
+        ArgumentError: A path in `names` or `flattened` matches no layer, or a Linear layer seems to
+            take a convolution's flattened maps and `flattened` does not say whether it does.
 
     >>> model = fnn.nn.Conv2d(3, 8, 5, bias=False)
     >>> fnn.interop.to_torch(model, model.init(jax.random.key(0)))["weight"].shape
