@@ -23,13 +23,32 @@ Rules: TypeAlias = Mapping[str, PartitionSpec]
 
 @dataclasses.dataclass(frozen=True, init=False)
 class Placement:
-    """Splits each batch over the axis `"data"` of `mesh`. The functions here make the usual ones.
+    """Which devices a run uses, and how its batches and its state are divided among them.
+
+    Pass one to `fnn.fit` or `fnn.make_step`. The model's code stays the same, and so do the results
+    apart from rounding. `one_device`, `data_parallel`, `fully_sharded` and `tensor_parallel` make
+    the usual placements, so you need this constructor only for a mesh of your own.
 
     Args:
-        rules: From selectors to partition specs, for parameters and their optimizer slots. The
-            last rule that matches wins, and the other parameters are whole on each device.
-        fully_sharded: Also split each parameter and slot over `"data"`, along its longest free
-            axis that divides.
+        mesh: A `jax.sharding.Mesh`, which is a grid of devices with named axes. Each batch is split
+            over its axis `"data"`.
+        rules: From globs over parameter paths to partition specs. A spec names the mesh axis that
+            splits each axis of the array, so `jax.P(None, "model")` splits a matrix's columns over
+            `"model"`. A rule also covers the parameter's slots, which are the optimizer's arrays
+            for it, such as Adam's moments. The last rule that matches wins, and a parameter without
+            one is whole on each device.
+        fully_sharded: Also split each parameter and slot over `"data"`. That uses its longest axis
+            that no rule splits and that divides evenly. An array without such an axis is not split.
+
+    Raises:
+        ArgumentError: The mesh has no axis `"data"`, a rule is not a `jax.P` over the mesh's axes,
+            or the mesh has the devices of neither every process nor this process alone.
+
+    >>> mesh = jax.make_mesh((2, 2), ("data", "model"), devices=jax.devices("cpu")[:4])
+    >>> placement = fnn.parallel.Placement(mesh, {"weight": jax.P(None, "model")})
+    >>> params = placement.put({"weight": np.ones((3, 8))})
+    >>> params["weight"].shape, params["weight"].addressable_shards[0].data.shape
+    ((3, 8), (3, 4))
     """
 
     mesh: Mesh
@@ -53,7 +72,19 @@ class Placement:
         vars(self).update(mesh=mesh, _rules=(*(rules or {}).items(),), _fully_sharded=fully_sharded)
 
     def shardings(self, state: Tree) -> Tree:
-        """A `NamedSharding` for each array of a TrainState, or of any other tree."""
+        """Work out how each array would be divided among the devices, without moving any.
+
+        Args:
+            state: A `TrainState`, of which only the parameters and the optimizer's state are ever
+                split. Any other tree is taken to be parameters. Only the shapes are used.
+
+        Returns:
+            The same structure with a `jax.sharding.NamedSharding` in place of each array.
+
+        Raises:
+            ArgumentError: A rule matches no parameter.
+            ShapeError: A rule names more axes than its parameter has, or splits one unevenly.
+        """
         is_state = hasattr(state, "opt_state") and hasattr(state, "params")
         params = flatten(state.params if is_state else state)
         ruled = {path: spec for selector, spec in self._rules for path in choose(params, selector)}
@@ -72,14 +103,39 @@ class Placement:
         return refill(state, {p: sharding(p, np.shape(x)) for p, x in flatten(state).items()})
 
     def put(self, state: Tree) -> Tree:
-        """A TrainState, or any other tree, on the devices."""
+        """Move a state onto the devices, divided as `shardings` says.
+
+        In a run of several processes, every process must call it with the same values.
+
+        Args:
+            state: A `TrainState`, or any other tree of arrays, which is taken to be parameters.
+
+        Returns:
+            The same structure on the devices. Each array keeps its full shape, however it is split.
+
+        Raises:
+            ArgumentError: A rule matches no parameter, or the processes' values differ.
+            ShapeError: A rule names more axes than its parameter has, or splits one unevenly.
+        """
         group_of(self).check_same(state, "the state. Use the same seed and weights in each")
         return jax.tree.map(arrays.put, state, self.shardings(state))
 
     def put_batch(self, batch: Tree, rows: ArrayLike | None = None) -> Tree:
-        """The global batch on the devices, or these `rows` of it. A process reads only its share.
+        """Move a batch onto the devices, with its rows split over the axis `"data"`.
 
-        A batch that does not divide by the devices is whole on each, and is split inside the step.
+        Every process passes the whole batch, and reads only the rows that its own devices need. If
+        the rows do not divide evenly, each device gets all of them and the step splits them itself.
+
+        Args:
+            batch: An array, or a tuple or dict of arrays, with a row for each example.
+            rows: The indices of the rows to take. With them, `batch` can be a whole dataset, even a
+                memory-mapped one.
+
+        Returns:
+            The same structure on the devices. Each array has the shape of the whole batch.
+
+        Raises:
+            ArgumentError: Without `rows`, the batch holds integers too large for JAX's 32 bits.
         """
 
         def place(leaf: Any) -> jax.Array:
@@ -94,7 +150,21 @@ class Placement:
         return jax.tree.map(place, batch)
 
     def put_share(self, share: Tree) -> Tree:
-        """The global batch of which this process has loaded `share`. Shares are equally long."""
+        """Assemble one batch from the rows that each process has loaded for itself.
+
+        Use it where each process reads its own data, as with PyTorch's `DistributedSampler`.
+
+        Args:
+            share: This process's rows, as an array or a tuple or dict of arrays. Every process must
+                pass the same number of rows.
+
+        Returns:
+            The same structure on the devices. Each array has the rows of all the processes.
+
+        Raises:
+            ShapeError: An array is a scalar, or its rows do not divide evenly among this process's
+                devices along `"data"`.
+        """
 
         def place(leaf: Any) -> Any:
             if not np.ndim(leaf) or len(leaf) % self.mesh.local_mesh.shape["data"]:
@@ -127,7 +197,17 @@ class Placement:
 
 
 def one_device(device: Any = None) -> Placement:
-    """A run on one of this process's devices: `"gpu"`, `"gpu:1"` or a `jax.Device`.
+    """Run on a single device of this process.
+
+    Args:
+        device: A name such as `"gpu:1"`, a `jax.Device`, or a platform such as `"gpu"` for its
+            first device. By default it is the first device of JAX's default platform.
+
+    Returns:
+        A placement to pass to `fnn.fit` or `fnn.make_step`.
+
+    Raises:
+        ArgumentError: There is no such device, or `device` names several.
 
     >>> fnn.parallel.one_device("cpu")
     Placement(cpu: data=1)
@@ -139,10 +219,21 @@ def one_device(device: Any = None) -> Placement:
 
 
 def data_parallel(devices: Devices = None) -> Placement:
-    """Each device holds the whole state, and takes a part of each batch.
+    """Split each batch among the devices, each of which holds the whole state.
 
-    `devices` is a platform such as `"gpu"`, some of it as in `"gpu:0,1"`, or a list. By default it
-    is every device of JAX's default platform, in every process. An absent one raises.
+    It does the job of PyTorch's `DistributedDataParallel`, but one process can drive all its
+    devices. The batch size is that of all the devices together, and the results are those of one
+    device apart from rounding.
+
+    Args:
+        devices: A platform such as `"gpu"`, some of its devices as in `"gpu:0,1"`, or a list of
+            `jax.Device`. By default it is every device of JAX's default platform, in every process.
+
+    Returns:
+        A placement to pass to `fnn.fit` or `fnn.make_step`.
+
+    Raises:
+        ArgumentError: A device is absent or is named twice.
 
     >>> fnn.parallel.data_parallel("cpu:0,1")
     Placement(cpu: data=2)
@@ -151,16 +242,53 @@ def data_parallel(devices: Devices = None) -> Placement:
 
 
 def fully_sharded(devices: Devices = None) -> Placement:
-    """As `data_parallel`, but each device holds only a part of the parameters and slots."""
+    """Split each batch, the parameters and the optimizer's state among the devices.
+
+    Like PyTorch's FSDP, it needs less memory on each device than `data_parallel`, and more
+    communication. Each array is split along its longest axis that divides evenly by the number of
+    devices. An array without such an axis, and every buffer, stays whole on each device.
+
+    Args:
+        devices: A platform such as `"gpu"`, some of its devices as in `"gpu:0,1"`, or a list of
+            `jax.Device`. By default it is every device of JAX's default platform, in every process.
+
+    Returns:
+        A placement to pass to `fnn.fit` or `fnn.make_step`.
+
+    Raises:
+        ArgumentError: A device is absent or is named twice.
+
+    >>> params = fnn.parallel.fully_sharded("cpu:0,1").put({"weight": np.ones((8, 3))})
+    >>> [shard.data.shape for shard in params["weight"].addressable_shards]
+    [(4, 3), (4, 3)]
+    """
     return Placement(data_parallel(devices).mesh, fully_sharded=True)
 
 
 def tensor_parallel(
     rules: Rules, devices: Devices = None, *, size: int | None = None, fully_sharded: bool = False
 ) -> Placement:
-    """Splits parameters over the axis `"model"`, of `size` devices, and batches over the rest.
+    """Split chosen parameters within groups of devices, and each batch among the groups.
 
-    `size` is all the devices by default. See `Placement` for `rules` and `fully_sharded`.
+    The devices form a grid. Its axis `"model"` runs within a group, and its axis `"data"` across
+    the groups. JAX adds the communication that the layers need.
+
+    Args:
+        rules: From globs over parameter paths to partition specs. `jax.P(None, "model")` splits a
+            matrix's columns within a group, and `jax.P("model")` its rows. A rule also covers the
+            optimizer's arrays for that parameter. The last rule that matches wins, and a parameter
+            without one is whole on each device.
+        devices: A platform such as `"gpu"`, some of its devices as in `"gpu:0,1"`, or a list of
+            `jax.Device`. By default it is every device of JAX's default platform, in every process.
+        size: The number of devices in a group. By default all the devices form one group.
+        fully_sharded: Also split the parameters and the optimizer's arrays among the groups.
+
+    Returns:
+        A placement to pass to `fnn.fit` or `fnn.make_step`.
+
+    Raises:
+        ArgumentError: `size` does not divide the number of devices, a device is absent or is named
+            twice, or a rule is not a `jax.P` over `"data"` and `"model"`.
 
     >>> rules = {"**/up/weight": jax.P(None, "model"), "**/down/weight": jax.P("model")}
     >>> fnn.parallel.tensor_parallel(rules, "cpu:0,1,2,3", size=2)

@@ -14,10 +14,25 @@ Aggregation: TypeAlias = Literal["none", "sum", "mean", "first"]
 
 
 def aggregate(tree: Tree, how: Aggregation, axis_name: str = "data") -> Tree:
-    """Give every replica the sum, the mean, or the first replica's value of each array.
+    """Combine each array across replicas, like `all_reduce` in PyTorch.
 
-    `"none"` leaves each its own. A sum or mean of an array that is the same everywhere raises,
-    since that is what a gradient looks like that `jax.shard_map` has already summed.
+    A replica is one of the copies of a function that `jax.shard_map` or a named `jax.vmap` runs,
+    and this works only inside one of those. A step that runs under a `Placement` does not need it,
+    since that step already sees the whole batch.
+
+    Args:
+        tree: This replica's array, or a tuple or dict of its arrays.
+        how: `"sum"` or `"mean"` over the replicas, `"first"` for the first replica's value, or
+            `"none"` to leave each replica its own.
+        axis_name: The name of the mapped axis along which the replicas lie.
+
+    Returns:
+        The same structure and shapes. Except with `"none"`, every replica gets the same values.
+
+    Raises:
+        ArgumentError: `how` is unknown, or there is no axis called `axis_name`. Under
+            `jax.shard_map`, it also refuses the sum or mean of an array that JAX knows to be the
+            same in every replica, since that may be a gradient that JAX has already summed.
 
     >>> jax.vmap(lambda x: fnn.parallel.aggregate(x, "mean"), axis_name="data")(jnp.arange(2.0))
     Array([0.5, 0.5], dtype=float32)
