@@ -6,18 +6,24 @@ import os
 import resource
 import sys
 import time
+import traceback
+from collections.abc import Iterator
+from typing import Any
 
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import Workload
 
 
-def main(library: str, variant: str, name: str) -> None:
-    # Libraries print, so replies get a copy of standard output, and all else goes to the log.
-    replies = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)
+def serve(library: str, variant: str, name: str, settings: str) -> Iterator[Any]:
+    """A reply once the library is imported, and then one for each order. The first is to start."""
     module = importlib.import_module(f"benchmarks.contestants.{library}_models")
-    data = WORKLOADS[name].data()
+    workload = Workload(**json.loads(settings))
+    data = workload.data()
+    yield {"version": module.VERSION, "device": module.DEVICE}
+
+    if not sys.stdin.readline():
+        return
     start = time.perf_counter()
-    contestant = module.Contestant(name, WORKLOADS[name], variant, data)
+    contestant = module.Contestant(name, workload, variant, data)
     steps = contestant.train()
     first = time.perf_counter() - start
     contestant.train()
@@ -25,17 +31,30 @@ def main(library: str, variant: str, name: str) -> None:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
         1 if sys.platform == "darwin" else 1024
     )
-    print(json.dumps({"first": first, "memory": peak, "version": module.VERSION}), file=replies)
+    yield {"first": first, "memory": peak}
 
     for action, argument in map(json.loads, sys.stdin):
         if action == "share_weights":
-            print(contestant.share_weights(argument), file=replies)
+            yield contestant.share_weights(argument)
             continue
         start, count = time.perf_counter(), 0
         while (elapsed := time.perf_counter() - start) < argument:
             count += getattr(contestant, action)()
-        print(elapsed / count, file=replies)
+        yield elapsed / count
+
+
+def main() -> None:
+    # Libraries print, so replies get a copy of standard output, and all else goes to the log.
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    try:
+        for reply in serve(*sys.argv[1:]):
+            print(json.dumps([reply, None]), file=replies)
+    except Exception as error:
+        traceback.print_exc()
+        reason = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+        print(json.dumps([None, reason]), file=replies)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

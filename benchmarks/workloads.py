@@ -1,6 +1,7 @@
 """The data and the settings of each workload. Every contestant builds the same network for it."""
 
 import dataclasses
+import math
 
 import numpy as np
 
@@ -11,6 +12,8 @@ TUNED_ALLOCATOR = {
     "MALLOC_MMAP_THRESHOLD_": str(2**32),
     "MALLOC_ARENA_MAX": "1",
 }
+# What a longer epoch's inputs may take. Every contestant draws and holds a copy.
+_EPOCH_BYTES = 2**27
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,11 +27,19 @@ class Workload:
     learning_rate: float = 1e-3
     # `fit` and the scans shuffle the rows for each of so many epochs. 0 is one epoch, in order.
     shuffles: int = 0
+    # The epochs in a call of `fit`, if it does not shuffle. 0 leaves `fit` out.
+    fit_epochs: int = 0
+    dtype: str = "float32"  # of the computation; weights and losses are float32 always
 
     @property
     def flops(self) -> float:
         """Of a training step, whose backward pass counts as two forward ones."""
         return 6 * self.products * self.shape[0]
+
+    def lengthened(self, batches: int) -> "Workload":
+        """With at least so many batches in an epoch, or as many as there is room for."""
+        room = _EPOCH_BYTES // (4 * math.prod(self.shape))
+        return dataclasses.replace(self, batches=max(self.batches, min(batches, room)))
 
     def data(self) -> tuple[np.ndarray, np.ndarray]:
         """Inputs and targets, each with a leading axis of batches."""

@@ -7,6 +7,7 @@ from benchmarks.contestants import optax_recipe
 from benchmarks.workloads import resnet_stages
 
 VERSION = eqx.__version__
+DEVICE = optax_recipe.DEVICE
 RELU = nn.Lambda(jax.nn.relu)
 
 

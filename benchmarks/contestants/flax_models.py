@@ -9,6 +9,7 @@ from benchmarks.contestants import optax_recipe
 from benchmarks.workloads import resnet_stages
 
 VERSION = f"{flax.__version__}, JAX {jax.__version__}"
+DEVICE = optax_recipe.DEVICE
 
 
 class CNN(nnx.Module):
@@ -67,6 +68,11 @@ def separable(rngs):
     return classifier(rngs, *(layer for s in sizes for layer in (*normed_conv(rngs, *s), nnx.relu)))
 
 
+def fused_causal_attention(query, key, value, **_):
+    """Flax's own never asks for cuDNN, which skips the masked half only if it is told no mask."""
+    return jax.nn.dot_product_attention(query, key, value, is_causal=True, implementation="cudnn")
+
+
 class GPTBlock(nnx.Module):
     def __init__(self, rngs):
         self.norm = nnx.LayerNorm(256, rngs=rngs)
@@ -87,7 +93,8 @@ class GPT(nnx.Module):
         )
 
     def __call__(self, x):
-        return self.tokens.attend(self.body(self.tokens(x) + self.positions.embedding[...]))
+        x = self.tokens(x)
+        return self.tokens.attend(self.body(x + self.positions.embedding[...].astype(x.dtype)))
 
 
 def lstm(rngs):
@@ -107,11 +114,20 @@ MODELS = {
 }
 
 
+def build(name, dtype):
+    model = MODELS[name](nnx.Rngs(0))
+    if dtype != "float32":
+        model.set_attributes(dtype=jax.numpy.dtype(dtype))
+        if DEVICE == "gpu":
+            model.set_attributes(attention_fn=fused_causal_attention, raise_if_not_found=False)
+    return model
+
+
 class Contestant(optax_recipe.Looped):
     """Split once and merged under `jax.jit`, which Flax's own guide gives as its fastest form."""
 
     def __init__(self, name, workload, variant, data):
-        graph, params, rest = nnx.split(MODELS[name](nnx.Rngs(0)), nnx.Param, ...)
+        graph, params, rest = nnx.split(build(name, workload.dtype), nnx.Param, ...)
         optimizer = optax_recipe.optimizer(workload)
 
         def loss(params, rest, x, y):

@@ -8,6 +8,7 @@ from benchmarks.contestants import optax_recipe
 from fnn import nn
 
 VERSION = f"JAX {jax.__version__}"
+DEVICE = optax_recipe.DEVICE
 
 
 def separable():
@@ -46,6 +47,8 @@ class Contestant:
 
     def __init__(self, name, workload, variant, data):
         model, optimizer = MODELS[name](), optax_recipe.optimizer(workload)
+        if workload.dtype != "float32":
+            model = fnn.with_precision(model, compute=workload.dtype)
         loss = fnn.losses.cross_entropy if workload.classes else fnn.losses.squared_error
         objective = fnn.supervised(loss)
         step = fnn.make_step(model, objective, optimizer)
@@ -53,6 +56,7 @@ class Contestant:
 
         self.model, self.objective, self.batch = model, objective, (data[0][0], data[1][0])
         self.forward, self.x = jax.jit(fnn.predict, static_argnums=0), jnp.asarray(data[0][0, :1])
+        self.dtype = workload.dtype
 
         def by_hand(state, batch):
             def mean_loss(params):
@@ -68,7 +72,7 @@ class Contestant:
 
         rows = tuple(array.reshape(-1, *array.shape[2:]) for array in data)
         batches = fnn.data.Batches(rows, workload.shape[0], shuffle=workload.shuffles > 0)
-        epochs = workload.shuffles or 1
+        epochs = workload.shuffles or workload.fit_epochs or 1
 
         def fit(state):
             state, _ = fnn.fit(
@@ -98,6 +102,7 @@ class Contestant:
 
     def multiply(self):
         """One large matrix product. Returns its floating-point operations."""
-        matrix = jnp.ones((2048, 2048))
+        size = 2048 if DEVICE == "cpu" else 8192  # a smaller one would time a GPU's launch
+        matrix = jnp.ones((size, size), self.dtype)
         (matrix @ matrix).block_until_ready()
-        return 2 * 2048**3
+        return 2 * size**3

@@ -8,6 +8,7 @@ from benchmarks.contestants import optax_recipe
 from benchmarks.workloads import resnet_stages
 
 VERSION = keras.__version__
+DEVICE = optax_recipe.DEVICE
 
 
 def cnn(x):

@@ -5,12 +5,15 @@ import functools
 import jax
 import optax
 
+DEVICE = jax.default_backend()
+
 
 def optimizer(workload):
     return (optax.adam if workload.classes else optax.sgd)(workload.learning_rate)
 
 
 def loss(workload, outputs, targets):
+    outputs = outputs.astype("float32")
     if workload.classes:
         return optax.softmax_cross_entropy_with_integer_labels(outputs, targets).mean()
     return optax.squared_error(outputs, targets).mean()

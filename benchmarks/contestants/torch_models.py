@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import torch
 from torch import nn
@@ -6,10 +8,11 @@ from torch.nn import functional
 from benchmarks.workloads import resnet_stages
 
 VERSION = torch.__version__
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DEVICE, PLACE = ("gpu", "cuda") if torch.cuda.is_available() else ("cpu", "cpu")
 torch.set_flush_denormal(True)  # as XLA does; without it, a long run slows down
 torch.backends.cudnn.benchmark = True
-torch.set_float32_matmul_precision("high" if DEVICE == "cuda" else "highest")  # as JAX has it
+# TF32 on a GPU, as JAX has it. cuDNN's convolutions and recurrences have it by default.
+torch.set_float32_matmul_precision("high" if DEVICE == "gpu" else "highest")
 
 
 class CNN(nn.Module):
@@ -107,7 +110,10 @@ class GPT(nn.Module):
             nn.init.normal_(table.weight, std=0.02)
 
     def forward(self, tokens):
-        return self.ln_f(self.h(self.wte(tokens) + self.wpe.weight)) @ self.wte.weight.T
+        x = self.wte(tokens) + self.wpe.weight
+        if torch.is_autocast_enabled(PLACE):  # which would leave the residual stream in float32
+            x = x.to(torch.get_autocast_dtype(PLACE))
+        return self.ln_f(self.h(x)) @ self.wte.weight.T
 
 
 class Recurrent(nn.Module):
@@ -131,41 +137,94 @@ MODELS = {
 }
 
 
+def wait():
+    if DEVICE == "gpu":
+        torch.cuda.synchronize()
+
+
+def captured(step, batch):
+    """`step` as one CUDA graph, with the optimizer in it, as a jitted step has."""
+    held, graph, stream = [x.clone() for x in batch], torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    # Compiling, tuning and the optimizer's first step cannot be recorded, so they come before.
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            step(*held)
+    torch.cuda.current_stream().wait_stream(stream)
+    with torch.cuda.graph(graph, stream=stream):
+        step(*held)
+
+    def replay(*batch):
+        for place, x in zip(held, batch, strict=True):
+            place.copy_(x)
+        graph.replay()
+
+    return replay
+
+
 class Contestant:
-    """Channels-last, with a fused optimizer; eager, or through `torch.compile`."""
+    """Channels-last, with a fused optimizer; eager, or through `torch.compile`.
+
+    On a GPU, "graphs" is the compiler's own mode for CUDA graphs, which leaves the optimizer
+    outside them, and "captured" records the whole compiled step.
+    """
 
     def __init__(self, name, workload, variant, data):
-        model = MODELS[name]().to(DEVICE, memory_format=torch.channels_last)
-        x, y = (torch.from_numpy(array).to(DEVICE) for array in data)
+        model = MODELS[name]().to(PLACE, memory_format=torch.channels_last)
+        x, y = (torch.from_numpy(array).to(PLACE) for array in data)
         x = x.permute(0, 1, 4, 2, 3) if x.ndim == 5 else x
         self.batches = list(zip(x, y.long() if workload.classes else y, strict=True))
-        optimizer = torch.optim.Adam if workload.classes else torch.optim.SGD
-        self.optimizer = optimizer(model.parameters(), workload.learning_rate, fused=True)
+        adam = functools.partial(torch.optim.Adam, capturable=variant == "captured")
+        kind = adam if workload.classes else torch.optim.SGD
+        # A captured graph has only the addresses of its state, so it must be kept here.
+        self.optimizer = kind(model.parameters(), workload.learning_rate, fused=True)
+
+        def mixed(x):
+            # A CUDA graph cannot hold autocast's cache, and no weight is cast twice.
+            with torch.autocast(PLACE, getattr(torch, workload.dtype), cache_enabled=False):
+                return model(x).float()
+
+        forward = model if workload.dtype == "float32" else mixed
 
         def loss(x, y):
             if workload.classes:
-                return functional.cross_entropy(model(x).flatten(0, -2), y.flatten())
-            return functional.mse_loss(model(x), y)
+                return functional.cross_entropy(forward(x).flatten(0, -2), y.flatten())
+            return functional.mse_loss(forward(x), y)
 
-        self.loss = torch.compile(loss) if variant == "compile" else loss
-        self.forward = torch.compile(model) if variant == "compile" else model
-        self.model, self.x = model, x[0, :1]
+        def step(x, y):
+            self.begin()
+            self.optimizer.zero_grad()
+            self.loss(x, y).backward()
+            self.optimizer.step()
+
+        self.loss, self.forward = loss, forward
+        if variant != "eager":
+            self.loss = torch.compile(loss, mode="reduce-overhead" if variant == "graphs" else None)
+            mode = None if variant == "compile" else "reduce-overhead"
+            self.forward = torch.compile(forward, mode=mode)
+        self.model, self.x, self.graphs = model, x[0, :1], variant == "graphs"
+        self.step = captured(step, self.batches[0]) if variant == "captured" else step
+
+    def begin(self):
+        """Tell the compiler's graphs that the last call's results may be overwritten."""
+        if self.graphs:
+            torch.compiler.cudagraph_mark_step_begin()
 
     def train(self):
         if not self.model.training:
             self.model.train()
         for batch in self.batches:
-            self.optimizer.zero_grad()
-            (loss := self.loss(*batch)).backward()
-            self.optimizer.step()
-        loss.item()
+            self.step(*batch)
+        wait()
         return len(self.batches)
 
     def infer(self):
         if self.model.training:
             self.model.eval()
+        self.begin()
         with torch.inference_mode():
-            self.forward(self.x).cpu()
+            self.forward(self.x)
+        wait()
         return 1
 
     def share_weights(self, path):
