@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 CXX_FILES := $(wildcard $(foreach kind,cc h,kernels/*.$(kind) kernels/*/*.$(kind))) tests/ops/check.cc
 BUILD_FILES := pyproject.toml CMakeLists.txt $(CXX_FILES)
 
-.PHONY: demo test soak hub sanitize lowest lint docs benchmark
+.PHONY: demo test soak hub sanitize lowest lint docs benchmark gpu-check
 
 demo: $(VENV)/.core
 	$(BIN)/fnn train mnist --out runs/demo --overwrite
@@ -43,6 +43,10 @@ docs: $(VENV)/.docs
 
 benchmark: $(VENV)/.benchmark
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# It installs nothing, and takes fnn from src.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,0 +1,1 @@
+"""The tests and the benchmark on a machine with a GPU and no network, in resumable parts."""
