@@ -9,12 +9,13 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from fnn.core.binding import Binding
+from fnn.core.calling import check_context
 from fnn.core.context import Context, Params
 from fnn.core.declarations import Buffer
 from fnn.core.dtypes import to_array
 from fnn.core.emissions import Source
 from fnn.core.errors import ArgumentError, EffectError
-from fnn.core.module import Module, check_context, declared
+from fnn.core.module import Module, declared
 from fnn.core.paths import Tree, check_leaves, flatten, join, nest
 
 

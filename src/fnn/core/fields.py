@@ -25,6 +25,11 @@ class FrozenDict(Mapping[Any, Any]):
         return repr(self._items)
 
 
+def is_module(item: Any) -> bool:
+    """`isinstance(item, Module)`, for the files that `Module` itself is built on."""
+    return hasattr(type(item), "_fnn_wraps")
+
+
 def transform(value: Any, fn: Callable[[str, Any], Any], path: str = "") -> Any:
     """Apply `fn(path, item)` to every item in nested containers, and make those immutable."""
     if isinstance(value, Mapping):

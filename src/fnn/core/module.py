@@ -1,24 +1,26 @@
-"""Module, and the binding of arrays to a short-lived copy of it."""
+"""Module, how it is frozen, and the public ways to call one."""
 
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, ParamSpec, Protocol, Self, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from fnn.core import fields, parametrized, reprs
-from fnn.core.binding import Binding, Frame
+from fnn.core.binding import Binding
+from fnn.core.calling import bind_and_run, cast_anew, declared, record, unbound
 from fnn.core.context import Buffers, Context, Params
-from fnn.core.declarations import BoundBuffer, Buffer, Declaration, Param, create_all, is_random
-from fnn.core.dtypes import Precision, cast_floats, to_arrays
-from fnn.core.errors import ArgumentError, DefinitionError, EffectError, FrozenError, ShapeError
+from fnn.core.declarations import Buffer, Declaration, Param, create_all, is_random
+from fnn.core.dtypes import cast_floats
+from fnn.core.errors import ArgumentError, DefinitionError, FrozenError
 from fnn.core.keys import check_key
-from fnn.core.paths import check_leaves, describe, flatten, join, nest
+from fnn.core.paths import join, nest
 from fnn.core.settings import Settings
-from fnn.core.taps import Tap, Taps
+from fnn.core.taps import Tap
+
+__all__ = ["Module", "as_layer", "bind_and_run", "call", "declared", "predict"]
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -83,7 +85,7 @@ class Module:
         if not hasattr(cls.__init__, "_fnn_freezes"):
             cls.__init__ = _freezing(cls.__init__)  # type: ignore[method-assign]
         self = super().__new__(cls)
-        _record(self, binding=None, identity=None, declared={}, settings=Settings())
+        record(self, binding=None, identity=None, declared={}, settings=Settings())
         return self
 
     def __init__(self) -> None:
@@ -169,7 +171,7 @@ class Module:
     def __setstate__(self, state: dict[str, Any]) -> None:
         attributes, settings = Settings.taken_from(state)
         vars(self).update(attributes)
-        _record(self, settings=settings)
+        record(self, settings=settings)
         _freeze(self)
 
     def __repr__(self) -> str:
@@ -214,124 +216,6 @@ def predict(
     return output
 
 
-def bind_and_run(
-    model: Any,
-    params: Params,
-    ctx: Context,
-    fn: Callable[[Any], R],
-    *,
-    taps: Taps | None = None,
-    outer: Binding | None = None,
-    derived: Mapping[str, jax.Array] | None = None,
-) -> tuple[R, Context]:
-    """`call`, with taps on the layers, and the binding of a wrapper that `model` runs inside.
-
-    `derived` has the parametrized weights that are not to be computed again.
-    """
-    arrays, buffers = flatten(params), flatten(check_context(ctx).buffers)
-    name = type(model).__name__
-    check_leaves(declared(model, Param), arrays, f"the parameters do not fit {name}")
-    hint = "" if buffers else " (start from model.init_buffers(key))"
-    check_leaves(declared(model, Buffer), buffers, f"the buffers do not fit {name}{hint}")
-
-    frame = Frame(ctx.key, to_arrays(buffers), outer or model._fnn_binding, taps, ctx.step)
-    frame.derived = derived or {}
-    root = Binding(unbound(model), frame, None, "", ctx.train)
-    try:
-        bound = _bind(root, to_arrays(arrays))
-        root.rewind()
-        result = fn(bound)
-    finally:
-        frame.open = False
-    for binding in frame.loans:
-        raise EffectError(
-            "fnn.unbind was not followed by fnn.commit(module, ctx), so its buffers and its key "
-            "would be lost",
-            layer=binding.label,
-        )
-    root.finish()
-    if frame.outer:
-        above = frame.outer.frame
-        above.emissions.absorb(frame.emissions, above.in_transform())
-    after = Context(train=ctx.train, key=root.key(), buffers=nest(frame.buffers), step=ctx.step)
-    return result, after
-
-
-def check_context(ctx: Context) -> Context:
-    if not isinstance(ctx, Context):
-        raise ArgumentError(f"expected an fnn.Context; got {type(ctx).__name__}")
-    return ctx
-
-
-def unbound(module: M) -> M:
-    return module._fnn_binding.module if module._fnn_binding else module
-
-
-def declared(module: Any, kind: type[Declaration]) -> dict[str, Declaration]:
-    """The parameters or buffers of `module` and of all below it, by path."""
-    if not isinstance(module, Module):
-        raise ArgumentError(f"expected an instance of fnn.Module; got {module!r}")
-    return {path: item for path, item in module._fnn_declared.items() if isinstance(item, kind)}
-
-
-def _bind(binding: Binding, params: dict[str, jax.Array]) -> Module:
-    def bind_item(name: str, item: Any) -> Any:
-        if name in between:
-            return between[name]
-        if isinstance(item, Module) and not module._fnn_wraps:
-            return _bind(Binding(item, binding.frame, binding, name, binding.train), params)
-        if isinstance(item, Param):
-            return binding.parameter(name)
-        return BoundBuffer(item, binding, name) if isinstance(item, Buffer) else item
-
-    module: Module = binding.module
-    binding.params = {path: params[join(binding.path, path)] for path in declared(module, Param)}
-    between = dict(_derive(binding, name, params) for name in module._fnn_settings.parametrized)
-    return _bound_copy(binding, fields.transform(vars(module), bind_item))
-
-
-def _derive(binding: Binding, name: str, params: dict[str, jax.Array]) -> tuple[str, Module]:
-    """Run the parametrization of `name`, and return its attribute and the bound module."""
-    home, stored = parametrized.attribute_for(name), binding.params[name]
-    inner = Binding(vars(binding.module)[home], binding.frame, binding, home, binding.train)
-    dtype = jnp.promote_types(stored.dtype, jnp.float32)
-    if inner.precision:
-        dtype = jnp.promote_types(dtype, inner.precision.compute)
-        inner.precision = Precision(inner.precision.params, dtype, dtype)
-    bound = _bind(inner, params)
-    if (weight := binding.frame.derived.get(join(binding.path, name))) is None:
-        weight = bound(stored.astype(dtype))
-    if getattr(weight, "shape", None) != stored.shape:
-        raise ShapeError(
-            f"must return {describe(stored)}; got {describe(weight)}", layer=inner.label
-        )
-    binding.derived[name] = weight if binding.precision else weight.astype(stored.dtype)
-    return home, bound
-
-
-def _bound_copy(binding: Binding, attributes: Mapping[str, Any]) -> Module:
-    module: Module = binding.module
-    copy = object.__new__(type(module))
-    vars(copy).update(attributes)
-    _record(copy, binding=binding, identity=module._fnn_identity, declared=module._fnn_declared)
-    _record(copy, settings=module._fnn_settings)
-    return copy
-
-
-def _cast_anew(bound: Module, binding: Binding) -> Any:
-    """A copy for one call. The gradients of many calls then add up in the parameters' own type."""
-
-    def renew(name: str, item: Any) -> Any:
-        return binding.parameter(name) if name in binding.params else item
-
-    return _bound_copy(binding, fields.transform(vars(bound), renew))
-
-
-def _record(module: Module, **records: object) -> None:
-    for name, value in records.items():
-        object.__setattr__(module, f"_fnn_{name}", value)
-
-
 def _freeze(module: Module) -> None:
     attributes = fields.transform(vars(module), functools.partial(_check_item, module))
     vars(module).update(attributes)
@@ -346,7 +230,7 @@ def _freeze(module: Module) -> None:
             )
         found[path] = item
     identity = (type(module), fields.identity(attributes), module._fnn_settings)
-    _record(module, identity=(hash(identity), identity), declared=found)
+    record(module, identity=(hash(identity), identity), declared=found)
 
 
 def _declarations(module: Module) -> Iterator[tuple[str, Declaration]]:
@@ -425,7 +309,7 @@ def as_layer(method: Callable[Concatenate[M, P], R]) -> Callable[Concatenate[M, 
         if binding.running:  # super().__call__, or one method through another
             return method(self, *args, **kwargs)
         if binding.precision:
-            self = _cast_anew(self, binding)
+            self = cast_anew(self, binding)
             args = cast_floats(args, binding.precision.compute)
             kwargs = cast_floats(kwargs, binding.precision.compute)
         with binding.call():

@@ -42,7 +42,7 @@ def sites(module: Any, path: str = "") -> Iterator[Site]:
         declaration = module._fnn_declared[name]
         yield Site(join(path, name), vars(module)[home], join(path, home), declaration)
     for names, item in fields.walk(vars(module)):
-        if hasattr(item, "_fnn_settings") and not isinstance(item, type):
+        if fields.is_module(item):
             yield from sites(item, path if module._fnn_wraps else join(path, *names))
 
 

@@ -31,7 +31,7 @@ def titled(module: Any) -> str:
 
 
 def _show(item: Any, depth: int) -> str:
-    if _is_module(item):
+    if fields.is_module(item):
         name = titled(item)
         if depth == 0 and _holds_modules(vars(item)):
             return f"{name}(...)"
@@ -51,12 +51,8 @@ def _show(item: Any, depth: int) -> str:
     return _enclosed("[", [f"{n} x {text}" if n > 1 else text for n, text in runs], "]")
 
 
-def _is_module(item: Any) -> bool:
-    return hasattr(item, "_fnn_identity") and not isinstance(item, type)
-
-
 def _holds_modules(value: Any) -> bool:
-    return any(_is_module(item) for _, item in fields.walk(value))
+    return any(fields.is_module(item) for _, item in fields.walk(value))
 
 
 def _is_default(value: Any, parameter: inspect.Parameter | None) -> bool:

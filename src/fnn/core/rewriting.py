@@ -6,9 +6,10 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
 from fnn.core import fields
+from fnn.core.calling import unbound
 from fnn.core.declarations import Declaration, Param
 from fnn.core.errors import ArgumentError
-from fnn.core.module import Module, declared, unbound
+from fnn.core.module import Module, declared
 from fnn.core.paths import MayBeEmpty, Selector, choose, join
 
 M = TypeVar("M", bound=Module)
