@@ -96,7 +96,24 @@ class Param(Declaration):
 
 
 def param(shape: Sequence[int], init: Initializer, *, dtype: DTypeLike = jnp.float32) -> jax.Array:
-    """Declare a trained array. Assign it in `__init__`; during a call, the attribute is the array.
+    """Declare a trained array, the counterpart of PyTorch's `nn.Parameter`.
+
+    Assign the result to an attribute in a module's `__init__`. Nothing is allocated until
+    `Module.init` creates the array.
+
+    Args:
+        shape: The size of each axis, such as `(width,)`, or `()` for a scalar.
+        init: A function `init(key, shape, dtype)` that returns the initial values, such as
+            `fnn.init.Normal()`.
+        dtype: The type in which the array is stored.
+
+    Returns:
+        A placeholder, which cannot be computed with in `__init__`. During a call of the model, the
+        attribute is the array itself.
+
+    Raises:
+        ArgumentError: `shape` is not a sequence of non-negative integers, or `init` is not a
+            function. A class is refused too, so write `fnn.init.Normal()` with its parentheses.
 
     >>> class Scale(fnn.Module):
     ...     def __init__(self, width):
@@ -110,7 +127,21 @@ def param(shape: Sequence[int], init: Initializer, *, dtype: DTypeLike = jnp.flo
 
 
 class Buffer(Declaration):
-    """Declare state that is not trained, such as running statistics. It travels in the Context.
+    """Declare an array that is not trained, such as a running mean.
+
+    This is the counterpart of PyTorch's `register_buffer`. Assign it to an attribute in a module's
+    `__init__`. During a call, read it with `value` and write it with `set`. `Module.init_buffers`
+    creates the arrays, and they travel into and out of each call in the `fnn.Context`.
+
+    Args:
+        shape: The size of each axis, such as `(width,)`, or `()` for a scalar.
+        init: A function `init(key, shape, dtype)` that returns the initial values, such as
+            `fnn.init.Constant(0)`.
+        dtype: The type in which the array is stored.
+
+    Raises:
+        ArgumentError: `shape` is not a sequence of non-negative integers, or `init` is not a
+            function.
 
     >>> class Counter(fnn.Module):
     ...     def __init__(self):
@@ -124,11 +155,27 @@ class Buffer(Declaration):
 
     @property
     def value(self) -> jax.Array:
-        """The current array."""
+        """The current array, including any `set` earlier in this call.
+
+        Raises:
+            EffectError: It is read from a model that is not being called.
+        """
         raise self._unbound()
 
     def set(self, value: ArrayLike, /) -> None:
-        """Replace the array with one of the same shape. No gradient flows through it."""
+        """Replace the array, for the rest of this call and in the Context that the call returns.
+
+        Args:
+            value: The new contents, of the buffer's shape. They are cast to the buffer's type, and
+                no gradient flows through them.
+
+        Raises:
+            ShapeError: `value` has another shape, or holds floats where the buffer holds integers.
+            ArgumentError: `value` holds integers that do not fit the buffer's type.
+            EffectError: The model is not being called. It is also raised if the write, or an
+                earlier read, is inside a JAX transform that began within the model, such as
+                `jax.lax.scan`. `fnn.unbind` carries buffers through such a transform.
+        """
         raise self._unbound()
 
     def _unbound(self) -> EffectError:

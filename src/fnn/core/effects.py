@@ -20,28 +20,71 @@ from fnn.core.paths import Tree, check_leaves, flatten, join, nest
 
 
 def is_training(module: Module, /) -> bool:
-    """Whether this layer is running in training mode."""
+    """Tell whether a layer is running in training mode, like PyTorch's `self.training`.
+
+    Args:
+        module: `self` in a layer, or the bound model that an objective or `fnn.call` provides.
+
+    Returns:
+        The `train` of the call's Context, or False in a layer that `fnn.evaluating` holds. It is a
+        Python bool, so `if` works on it under `jax.jit` too.
+
+    Raises:
+        EffectError: `module` is not part of a model that is being called.
+
+    >>> fnn.call(fnn.is_training, fnn.nn.Identity(), {}, fnn.Context(train=True))[0]
+    True
+    """
     return binding_of(module).train
 
 
 def next_key(module: Module, /) -> jax.Array:
-    """A fresh random key, derived from the Context's key and this layer's path."""
+    """Draw a fresh random key inside a layer, to pass to a function of `jax.random`.
+
+    JAX has no global generator. The key is derived from the Context's key and the layer's path, so
+    the draws of one layer do not change those of another.
+
+    Args:
+        module: `self` in a layer, or the bound model that an objective or `fnn.call` provides.
+
+    Returns:
+        A single key, which differs at each draw.
+
+    Raises:
+        EffectError: The call has no key, as in `apply` and `fnn.predict`, or `module` is not part
+            of a model that is being called. It is also raised inside a JAX transform that began
+            within the model, such as `jax.lax.scan`. Draw before the transform, or use
+            `fnn.unbind`.
+
+    >>> class Noise(fnn.Module):
+    ...     def __call__(self, x):
+    ...         return x + jax.random.normal(fnn.next_key(self), x.shape)
+    >>> first, ctx = Noise().run({}, fnn.Context(train=True, key=jax.random.key(0)), jnp.zeros(()))
+    >>> second, ctx = Noise().run({}, ctx, jnp.zeros(()))
+    >>> bool(first == second)
+    False
+    """
     return binding_of(module).draw()
 
 
 def global_step(module: Module, /, *, default: ArrayLike | None = None) -> jax.Array:
-    """The number of steps taken so far, as an integer scalar, for an objective or a layer.
+    """Give an objective or a layer the number of training steps taken so far.
 
-    It is `state.step` in `fit`, in its validation, in `make_step`, and in `evaluate` on a
-    TrainState. In `run` and `fnn.call`, it is the `step` of the Context. A bound model's `apply`
-    is part of the call that it is bound in, and has its step.
+    The number is `state.step` in `fnn.fit` and its validation, in the step of `fnn.make_step`, and
+    in `fnn.evaluate` on a TrainState. In `run` and `fnn.call`, it is the `step` of the Context. If
+    `apply` is called on a bound model, inside another call, it has the step of that outer call.
 
     Args:
-        module: The bound model, or `self` in a layer.
+        module: `self` in a layer, or the bound model that an objective or `fnn.call` provides.
         default: The result where no step is known, as in `apply`, `fnn.predict` and exports.
 
+    Returns:
+        An integer scalar. Under `jax.jit` its value is not known to Python, so choose with
+        `jnp.where` instead of `if`.
+
     Raises:
-        EffectError: No step is known, and there is no `default`.
+        EffectError: No step is known and there is no `default`, or `module` is not part of a model
+            that is being called.
 
     >>> def warm_up(model):
     ...     return jnp.minimum(fnn.global_step(model) / 100, 1)
@@ -59,19 +102,28 @@ def global_step(module: Module, /, *, default: ArrayLike | None = None) -> jax.A
 
 
 def emit(module: Module, name: str, value: Tree, /) -> None:
-    """Hand a value from inside a layer to whoever calls `fnn.emitted`: a balancing loss, say.
+    """Hand a value, such as an auxiliary loss, from inside a layer to whoever calls `fnn.emitted`.
 
-    Gradients flow through it. Where nobody asks for it, XLA drops its computation.
+    Gradients flow through the value. If nobody asks for it, `jax.jit` drops its computation.
 
     Args:
-        module: `self`.
-        name: What the value is called. Many layers can use one name.
-        value: An array, or a tree of them.
+        module: `self`, the layer that emits.
+        name: The name under which `fnn.emitted` finds the value. Many layers can use one name.
+        value: An array, or nested lists, tuples and dicts of arrays.
+
+    Raises:
+        ArgumentError: `name` is not a string.
+        EffectError: `module` is not part of a model that is being called.
 
     >>> class Sparse(fnn.Module):
     ...     def __call__(self, x):
     ...         fnn.emit(self, "activity", abs(x).mean())
     ...         return x
+    >>> def activity(model, x):
+    ...     model(x)
+    ...     return fnn.emitted(model, "activity")[""]
+    >>> fnn.call(activity, Sparse(), {}, fnn.Context(train=True), jnp.array([-1.0, 3.0]))[0]
+    Array(2., dtype=float32)
     """
     binding = binding_of(module)
     if not isinstance(name, str):
@@ -83,15 +135,26 @@ def emit(module: Module, name: str, value: Tree, /) -> None:
 
 
 def emitted(module: Module, name: str, /) -> dict[str, Any]:
-    """What `module` and the layers below it have emitted as `name` so far, by their paths from it.
+    """Collect the values that a module and the layers below it have passed to `fnn.emit` so far.
 
-    The copies of a `Repeat` give one array, stacked on a first axis. A layer that has emitted
-    several times gives a list. If none has emitted, the dict is empty. Inside a layer, it has the
-    values of that layer's present call.
+    Call it in an objective, after calling the model. Inside a layer, it gives the values from that
+    layer's present call only.
+
+    Args:
+        module: The bound model that an objective or `fnn.call` provides, one of its layers, or
+            `self` in a layer.
+        name: The name that was given to `fnn.emit`.
+
+    Returns:
+        A dict from each emitting layer's path, relative to `module`, to its value. The path of
+        `module` itself is `""`. A layer that has emitted several times gives a list, and the copies
+        in an `fnn.nn.Repeat` give one array, stacked on a new first axis. The dict is empty if no
+        layer has emitted under this name.
 
     Raises:
         EffectError: The model has not been called yet, or a value was emitted inside a JAX
-            transform other than `Repeat` and `Remat`, from which it cannot get out.
+            transform, from which it cannot get out. `fnn.nn.Repeat` and `fnn.nn.Remat` do pass
+            their values out.
 
     >>> class Sparse(fnn.Module):
     ...     def __call__(self, x):
@@ -135,9 +198,23 @@ def emitted(module: Module, name: str, /) -> dict[str, Any]:
 
 
 def unbind(module: Module, /) -> tuple[Params, Context]:
-    """A child's parameters and Context, to pass through a JAX transform. `commit` must follow.
+    """Take out a child layer's parameters and Context, to pass them through a JAX transform.
 
-    The child draws the same random numbers as it would in a direct call.
+    Inside a transform that begins within the model, such as `jax.lax.scan` or `jax.checkpoint`, a
+    layer cannot draw random keys or write buffers, because JAX would repeat or lose those effects.
+    Instead, unbind the child, call its `run` inside the transform, and give the Context that comes
+    out to `fnn.commit`. The child draws the same random numbers as it would in a direct call.
+
+    Args:
+        module: A layer of the model that is being called, such as `self.block`.
+
+    Returns:
+        `(params, ctx)`, the first two arguments of `module.run`.
+
+    Raises:
+        EffectError: `module` is not part of a model that is being called, or it is unbound again
+            before `fnn.commit`. The model's call also raises this if it ends without the
+            `fnn.commit`.
 
     >>> class Rematerialized(fnn.Module):
     ...     def __init__(self, block):
@@ -147,6 +224,9 @@ def unbind(module: Module, /) -> tuple[Params, Context]:
     ...         y, ctx = jax.checkpoint(self.block.run)(p, ctx, x)
     ...         fnn.commit(self.block, ctx)
     ...         return y
+    >>> model = Rematerialized(fnn.nn.Linear(3, 2))
+    >>> model.apply(model.init(jax.random.key(0)), jnp.ones(3)).shape
+    (2,)
     """
     return lend(module, new_call=True)
 
@@ -172,7 +252,26 @@ def lend(module: Module, *, new_call: bool = False) -> tuple[Params, Context]:
 
 
 def commit(module: Module, ctx: Context, /) -> None:
-    """Take back the Context that a child's `run` returned after `unbind`."""
+    """Put a child layer's buffers and random key back into the running call, after `fnn.unbind`.
+
+    Args:
+        module: The layer that was given to `fnn.unbind`.
+        ctx: The Context that the layer's last `run` returned.
+
+    Raises:
+        EffectError: There was no `fnn.unbind` of this layer.
+        ArgumentError: `ctx` is not an `fnn.Context`.
+        TreeError: `ctx.buffers` does not fit the layer.
+
+    >>> def checkpointed(layer, x):
+    ...     params, ctx = fnn.unbind(layer)
+    ...     y, ctx = jax.checkpoint(layer.run)(params, ctx, x)
+    ...     fnn.commit(layer, ctx)
+    ...     return y
+    >>> ctx = fnn.Context(train=True, key=jax.random.key(0))
+    >>> fnn.call(checkpointed, fnn.nn.Dropout(0.5), {}, ctx, jnp.ones(4))[0].shape
+    (4,)
+    """
     binding = binding_of(module)
     frame = binding.frame
     if binding not in frame.loans:

@@ -7,7 +7,21 @@ from typing import Any
 
 
 class Error(Exception):
-    """Base class of fnn's errors. `layer` names the layer that was running, if one was."""
+    """The base class of fnn's errors. Each subclass also derives from the matching built-in.
+
+    Your own layers can raise these errors too, with a message as the one argument.
+
+    Attributes:
+        layer: The path and class of the layer that was running, or None if there was none. The
+            message begins with it.
+
+    >>> model = fnn.nn.Sequential(head=fnn.nn.Linear(3, 2))
+    >>> try:
+    ...     model.apply(model.init(jax.random.key(0)), jnp.ones(4))
+    ... except fnn.Error as error:
+    ...     print(error.layer)
+    head (Linear)
+    """
 
     def __init__(self, message: str, *, layer: str | None = None) -> None:
         super().__init__(message)
@@ -18,39 +32,101 @@ class Error(Exception):
 
 
 class ArgumentError(Error, ValueError):
-    """An option or a value is not one that the callee accepts."""
+    """Raised for an option or a value that a function does not accept. It is a `ValueError`.
+
+    >>> fnn.Context(train="yes")
+    Traceback (most recent call last):
+    fnn.core.errors.ArgumentError: train must be True or False, known while tracing; got 'yes'
+    """
 
 
 class ShapeError(Error, ValueError):
-    """An array has the wrong shape."""
+    """Raised when an array has the wrong shape. It is a `ValueError`.
+
+    >>> model = fnn.nn.Linear(3, 2)
+    >>> model.apply(model.init(jax.random.key(0)), jnp.ones(4))
+    Traceback (most recent call last):
+    fnn.core.errors.ShapeError: Linear: expected ...
+    """
 
 
 class TreeError(Error, ValueError):
-    """A tree of arrays lacks paths, has extra ones, or holds misshapen arrays."""
+    """Raised when a nested collection of arrays, such as the parameters, does not fit its use.
+
+    The message lists every path that is missing, extra or misshapen. It is also raised for a tree
+    that cannot be saved. It is a `ValueError`.
+
+    >>> fnn.nn.Linear(3, 2).apply({"weight": jnp.ones((3, 2))}, jnp.ones(3))
+    Traceback (most recent call last):
+    fnn.core.errors.TreeError: the parameters do not fit Linear:
+      missing: bias float32[2]
+    """
 
 
 class DefinitionError(Error, TypeError):
-    """A module is written in a way that cannot work."""
+    """Raised when a module is written or called in a way that cannot work. It is a `TypeError`.
+
+    The usual causes are an array stored as an attribute, and a direct call without parameters.
+
+    >>> fnn.nn.Linear(3, 2)(jnp.ones(3))
+    Traceback (most recent call last):
+    fnn.core.errors.DefinitionError: Linear was called without its parameters. ...
+    """
 
 
 class FrozenError(Error, AttributeError):
-    """A module was changed after its construction."""
+    """Raised when a module is changed after its `__init__` returned. It is an `AttributeError`.
+
+    Keep changing state in an `fnn.Buffer`, and swap layers with `fnn.replace`.
+
+    >>> fnn.nn.Linear(3, 2).bias = None
+    Traceback (most recent call last):
+    fnn.core.errors.FrozenError: cannot change Linear.bias: a module is frozen ...
+    """
 
 
 class EffectError(Error, RuntimeError):
-    """A key was drawn or a buffer written where the effect would be lost or repeated."""
+    """Raised when a layer asks for something that the running call cannot give.
+
+    The usual causes are a random draw in a call that has no key, and a draw or a buffer write
+    inside a JAX transform, where it would be lost or repeated. It is a `RuntimeError`.
+
+    >>> fnn.nn.Dropout(0.5).run({}, fnn.Context(train=True), jnp.ones(4))
+    Traceback (most recent call last):
+    fnn.core.errors.EffectError: Dropout: needs a random key, and the Context has none. ...
+    """
 
 
 class FileError(Error, OSError):
-    """A file is absent, damaged or in the way."""
+    """Raised when a file is absent, damaged, in the way or not writable. It is an `OSError`.
+
+    >>> fnn.Checkpoints(folder).restore()
+    Traceback (most recent call last):
+    fnn.core.errors.FileError: ... holds no checkpoint
+    """
 
 
 class ClusterError(Error, RuntimeError):
-    """Another process of the cluster failed, died or cannot be reached."""
+    """Raised when another process of a cluster has failed, has died or cannot be reached.
+
+    The other process's log has the cause. Restart all the processes to go on from the last
+    checkpoint. It is a `RuntimeError`.
+
+    >>> issubclass(fnn.ClusterError, RuntimeError)
+    True
+    """
 
 
 class ExtraError(Error, ImportError):
-    """An optional library is not installed."""
+    """Raised when a feature needs an optional library that is not installed.
+
+    The message names the library and the extra of fnn that includes it. It is an `ImportError`.
+
+    >>> try:
+    ...     callbacks = [fnn.TensorBoard(folder)]
+    ... except fnn.ExtraError:
+    ...     callbacks = []
+    """
 
 
 def import_extra(module: str, extra: str, purpose: str) -> Any:

@@ -35,14 +35,30 @@ class Model(Protocol[P, R_co]):
 
 
 class Module:
-    """Describes a network and holds no arrays.
+    """The base class of layers and models. A module describes a network and holds no arrays.
 
-    Assign children, `fnn.param`s, `fnn.Buffer`s and settings in `__init__`, and compute in
-    `__call__`. Once `__init__` returns, the module is frozen (its lists become tuples), hashable,
+    Assign child modules, parameters (`fnn.param`), buffers (`fnn.Buffer`) and settings in
+    `__init__`, and compute in `__call__`, which takes the place of PyTorch's `forward`. Lists,
+    tuples and dicts can hold children, and there is no need to call `super().__init__()`.
+
+    Unlike in PyTorch, the arrays live outside the module. `init` creates the parameters as nested
+    dicts, and you pass them to `apply` or `run`. For the length of that call, fnn makes a *bound*
+    copy of the model, whose attributes are the arrays and whose layers can be called directly. The
+    `self` of `__call__` is such a copy. Each layer and array has a *path* made of the attribute
+    names that lead to it, such as `"hidden/weight"`.
+
+    Once `__init__` returns, the module is frozen and its lists become tuples. It is then hashable,
     equal by value and picklable.
 
-    A class declared as `class Norm(fnn.Module, keeps_precision=True)` gets its own parameters as
-    they are stored, where `fnn.with_precision` would cast them to the type of the computation.
+    A class declared as `class Norm(fnn.Module, keeps_precision=True)` gets its own parameters in
+    the type in which they are stored, even where `fnn.with_precision` casts those of other layers.
+
+    Raises:
+        DefinitionError: An attribute is an array, is not hashable, or is named `init`,
+            `init_buffers`, `apply` or `run`. It is also raised if one layer with arrays is held
+            under two names, if the class defines `__eq__` or `__hash__`, or if a module with arrays
+            is called directly without being bound.
+        FrozenError: An attribute is set or deleted after `__init__` has returned.
 
     >>> class Net(fnn.Module):
     ...     def __init__(self, width):
@@ -96,17 +112,50 @@ class Module:
         def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
 
     def init(self, key: jax.Array, /) -> Params:
-        """Fresh parameters. Each depends on `key` and on its own path alone."""
+        """Create fresh parameters. No example input is needed.
+
+        Each array depends only on `key` and on its own path, so adding a layer does not change the
+        initial values of the others.
+
+        Args:
+            key: The source of randomness, such as `jax.random.key(0)`. The same key always gives
+                the same parameters.
+
+        Returns:
+            Nested dicts of arrays that follow the attribute names, as in
+            `params["hidden"]["weight"]`. Layers without parameters are left out.
+
+        Raises:
+            ArgumentError: `key` is not a single random key, or a parameter has a 64-bit type while
+                JAX's `jax_enable_x64` setting is off.
+            ShapeError: An initializer returned another shape than the declared one.
+
+        >>> jax.tree.map(jnp.shape, fnn.nn.Linear(3, 2).init(jax.random.key(0)))
+        {'bias': (2,), 'weight': (3, 2)}
+        """
         arrays = create_all(declared(self, Param), check_key(key))
         for site in parametrized.sites(self):
             arrays |= parametrized.inverted(site, arrays[site.path])
         return nest(arrays)
 
     def init_buffers(self, /, key: jax.Array | None = None) -> Buffers:
-        """Fresh buffers; `{}` for a model without any.
+        """Create fresh buffers, the state that is not trained, such as running statistics.
 
-        Random ones depend on `key`, as in `init`. Without it, they are those of seed 0, which a
-        run of another seed did not train with, and so it warns.
+        Args:
+            key: The source of randomness for buffers that start at random, as in `init`. Without
+                it, such buffers are drawn from seed 0. That gives a warning, because a run with
+                another seed did not train with those values.
+
+        Returns:
+            Nested dicts of arrays that follow the attribute names, or `{}` for a model without
+            buffers.
+
+        Raises:
+            ArgumentError: `key` is not a single random key.
+            ShapeError: An initializer returned another shape than the declared one.
+
+        >>> jax.tree.map(jnp.shape, fnn.nn.BatchNorm(3).init_buffers())
+        {'mean': (3,), 'var': (3,)}
         """
         if key is None and (
             drawn := [p for p, b in declared(self, Buffer).items() if is_random(b)]
@@ -120,7 +169,28 @@ class Module:
         return nest(create_all(declared(self, Buffer), key))
 
     def apply(self: Model[P, R], params: Params, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        """Call the model in evaluation mode. A model with buffers needs `fnn.predict`."""
+        """Call a model that has no buffers, in evaluation mode.
+
+        This is a pure function, so it can be passed to `jax.jit` or differentiated with `jax.grad`.
+        It is unrelated to PyTorch's `Module.apply`. Use `fnn.predict` for a model with buffers, and
+        `run` for training mode.
+
+        Args:
+            params: The parameters, laid out as `init` returns them.
+            args, kwargs: Passed on to the model's `__call__`.
+
+        Returns:
+            What `__call__` returns.
+
+        Raises:
+            ArgumentError: The model has buffers.
+            TreeError: `params` has missing, extra or misshapen arrays.
+            EffectError: A layer draws random numbers even in evaluation mode. Use `run` with a key.
+
+        >>> params = {"weight": jnp.ones((3, 1)), "bias": jnp.zeros(1)}
+        >>> fnn.nn.Linear(3, 1).apply(params, jnp.ones(3))
+        Array([3.], dtype=float32)
+        """
         if buffers := declared(self, Buffer):
             raise ArgumentError(
                 f"{type(self).__name__} has buffers ({next(iter(buffers))}), which apply cannot "
@@ -131,7 +201,29 @@ class Module:
     def run(
         self: Model[P, R], params: Params, ctx: Context, /, *args: P.args, **kwargs: P.kwargs
     ) -> tuple[R, Context]:
-        """Call the model in the mode of `ctx`. Returns its output and the next Context."""
+        """Call the model in training or evaluation mode, with a random key and buffers.
+
+        Nothing is changed in place. Pass the returned Context to the next call, so that it sees the
+        updated buffers and draws new random numbers.
+
+        Args:
+            params: The parameters, laid out as `init` returns them.
+            ctx: The mode, the random key and the buffers of this call.
+            args, kwargs: Passed on to the model's `__call__`.
+
+        Returns:
+            `(output, next_ctx)`, where `next_ctx` has the updated buffers and an advanced key.
+
+        Raises:
+            ArgumentError: `ctx` is not an `fnn.Context`.
+            TreeError: `params` or `ctx.buffers` has missing, extra or misshapen arrays.
+            EffectError: A layer draws random numbers, and `ctx` has no key.
+
+        >>> ctx = fnn.Context(train=True, key=jax.random.key(0))
+        >>> y, ctx = fnn.nn.Dropout(0.5).run({}, ctx, jnp.ones(16))
+        >>> set(y.tolist())
+        {0.0, 2.0}
+        """
         return bind_and_run(self, params, ctx, lambda bound: bound(*args, **kwargs))
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -187,9 +279,27 @@ def call(
     *args: P.args,
     **kwargs: P.kwargs,
 ) -> tuple[R, Context]:
-    """Run `fn(bound_model, *args, **kwargs)`. Returns its result and the next Context.
+    """Run any method or function of a model with its parameters, as `Module.run` runs `__call__`.
 
-    `fn` is a method, such as `Autoencoder.encode`, or any function of the model.
+    `fn` gets the *bound* model, a temporary copy whose attributes are the arrays and whose layers
+    can be called directly, as in PyTorch. Do not keep that copy after `fn` returns.
+
+    Args:
+        fn: Called as `fn(bound_model, *args, **kwargs)`. Take a method from its class, as in
+            `Autoencoder.encode`, and not from the instance.
+        model: The plain model, as it was constructed.
+        params: The parameters, laid out as `model.init` returns them.
+        ctx: The mode, the random key and the buffers of this call.
+        args, kwargs: Passed on to `fn`.
+
+    Returns:
+        `(result, next_ctx)`, where `next_ctx` has the updated buffers and an advanced key.
+
+    Raises:
+        ArgumentError: `fn` was taken from the instance, as in `model.encode`, or `ctx` is not an
+            `fnn.Context`.
+        TreeError: `params` or `ctx.buffers` has missing, extra or misshapen arrays.
+        EffectError: A layer draws random numbers, and `ctx` has no key.
 
     >>> model = fnn.nn.Linear(3, 2)
     >>> params = model.init(jax.random.key(0))
@@ -204,7 +314,25 @@ def call(
 def predict(
     model: Model[P, R], params: Params, buffers: Buffers, /, *args: P.args, **kwargs: P.kwargs
 ) -> R:
-    """Call any model in evaluation mode.
+    """Call any model in evaluation mode, whether it has buffers or not.
+
+    This corresponds to PyTorch's `model.eval()` followed by `model(x)`. It is a pure function, and
+    is not compiled unless you wrap it in `jax.jit`. For a whole dataset, use `fnn.predict_batches`.
+
+    Args:
+        model: The plain model, as it was constructed.
+        params: The parameters, laid out as `model.init` returns them.
+        buffers: The state that is not trained, such as `state.buffers` after `fnn.fit`. It is `{}`
+            for a model without buffers.
+        args, kwargs: Passed on to the model's `__call__`.
+
+    Returns:
+        What `__call__` returns. Any changes to the buffers are dropped.
+
+    Raises:
+        TreeError: `params` or `buffers` has missing, extra or misshapen arrays.
+        EffectError: A layer draws random numbers even in evaluation mode. Use `Module.run` with a
+            key.
 
     >>> model = fnn.nn.BatchNorm(3)
     >>> params, buffers = model.init(jax.random.key(0)), model.init_buffers()
@@ -282,10 +410,21 @@ def _freezing(init: Callable[..., None]) -> Callable[..., None]:
 
 
 def as_layer(method: Callable[Concatenate[M, P], R]) -> Callable[Concatenate[M, P], R]:
-    """Decorate a method, so that calling it is a call of its layer, as `__call__` is.
+    """Decorate a method of a module, so that fnn treats a call of it like one of `__call__`.
 
     Its float arguments and results then follow `fnn.with_precision`, `fnn.capture` and
-    `fnn.summary` see its result, and an error inside it names the layer.
+    `fnn.summary` see its result, and an error inside it names the layer. `__call__` itself needs no
+    decorator.
+
+    Args:
+        method: A method of an `fnn.Module` that computes something, such as `encode`.
+
+    Returns:
+        A method with the same signature. From outside the model, run it with `fnn.call`.
+
+    Raises:
+        DefinitionError: The decorated method is called directly on a module that needs parameters
+            or buffers and has not been given them by `apply`, `run` or `fnn.call`.
 
     >>> class Autoencoder(fnn.Module):
     ...     @fnn.as_layer

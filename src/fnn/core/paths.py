@@ -122,11 +122,24 @@ def named_exactly(paths: Iterable[str], selector: Selector) -> list[str]:
 
 
 def select(tree: Tree, selector: Selector) -> Tree:
-    """A tree like `tree` that is True at the selected paths: a mask for optax.
+    """Mark the arrays of a tree that a selector picks, which gives a mask for optax.
 
-    In a selector, `*` stands for any part of one name and `**` for any number of names. Naming a
-    layer selects all that it holds. A list of globs applies in order, and one that starts with `!`
-    takes paths away. A glob that matches nothing raises.
+    Each array in a tree of nested dicts has a *path*, its keys joined by slashes, such as
+    `"blocks/0/weight"`. A *selector* is a glob over those paths, or a list of globs. Every function
+    of fnn that takes a selector follows these rules.
+
+    Args:
+        tree: Nested dicts or other containers of arrays, usually the parameters.
+        selector: In a glob, `*` stands for any part of one name, and `**` for any number of names.
+            Naming a layer selects all that it holds. The globs of a list apply in order, and one
+            that starts with `!` takes paths away. If the first glob starts with `!`, the selection
+            begins with everything, so `"!head"` is all but the head.
+
+    Returns:
+        A tree of the same structure, with True at the selected paths and False at the others.
+
+    Raises:
+        ArgumentError: A glob matches no path, or the selector excludes every path.
 
     >>> params = {"body": {"bias": 0.0, "weight": 0.0}, "head": {"bias": 0.0}}
     >>> fnn.select(params, ["**/bias", "!head"])

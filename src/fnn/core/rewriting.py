@@ -37,12 +37,20 @@ def own_declarations(module: Module) -> dict[str, Declaration]:
 
 
 def paths_of(model: Module, *kinds: type[Module], negated: bool = False) -> list[str]:
-    """The paths of the layers of these classes or their subclasses, parents first: a selector.
+    """Find the layers of certain classes in a model, as a selector.
 
     Args:
-        model: Where to look. If it is itself of such a class, its path is "**".
-        kinds: Classes of modules.
-        negated: Begin each path with "!", so that it takes the layer out of a selection.
+        model: The model to search, to any depth. If it is itself of such a class, its path is
+            `"**"`.
+        *kinds: The module classes to look for. Their subclasses count too.
+        negated: Begin each path with `!`, so that it takes the layer out of a selection.
+
+    Returns:
+        The paths of those layers, parents first. If there are none, the list is empty, and is not
+        a valid selector on its own.
+
+    Raises:
+        ArgumentError: No class is given, or one is not a subclass of `fnn.Module`.
 
     >>> block = fnn.nn.TransformerBlock(8, 2)
     >>> fnn.paths_of(block, fnn.nn.LayerNorm)

@@ -18,16 +18,25 @@ from fnn.core.paths import Tree
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False)
 class Tally:
-    """An entry of an objective that is no mean: sums over a batch, and how to finish them.
+    """A metric that is not a mean, held as sums over a batch and a function that finishes them.
 
-    `fit`, `iterate` and `evaluate` add the sums over microbatches, devices and batches, and report
-    `finish` of the result. `make_step` returns the Tally itself. `a + b` is the Tally of both
-    batches, and `float(a)` or `np.asarray(a)` is its value.
+    Return one from an objective for a metric such as F1, which cannot be averaged over batches.
+    `fnn.fit`, `fnn.iterate` and `fnn.evaluate` add up the sums over microbatches, devices and
+    batches, and report `finish` of the total. The step of `fnn.make_step` returns the Tally itself.
+
+    `a + b` is the Tally of both batches, and `float(a)` or `np.asarray(a)` is its value.
 
     Args:
-        sums: An array or a tree of them, whose shapes do not depend on the batch.
-        finish: From such sums to a number or an array. The loop gives it float64 NumPy arrays.
-        merge: From two such trees to that of both batches, where that is not their sum.
+        sums: An array, or a tuple or dict of arrays, whose shapes are the same for every batch.
+        finish: Computes the metric, a number or an array, from such sums. It gets them as float64
+            NumPy arrays.
+        merge: Called as `merge(sums, other_sums)` to combine two batches where adding them would be
+            wrong, as for a maximum. By default, the sums are added.
+
+    Raises:
+        ArgumentError: `finish` is not a function, or two tallies with different `finish` functions
+            are added.
+        ShapeError: Two tallies whose sums have different shapes are added.
 
     >>> def error_ratio(outputs, targets):
     ...     sums = abs(outputs - targets).sum(), abs(targets).sum()

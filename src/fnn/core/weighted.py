@@ -17,17 +17,32 @@ NEGLIGIBLE = 2.0**-60
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Weighted:
-    """An entry of an objective that is averaged as `Σ values · weights / Σ weights`.
+    """A loss or metric whose values count unequally, averaged as `Σ values · weights / Σ weights`.
 
-    `weights` has the shape of `values`, or of its leading axes. A value of weight zero is left out,
-    even if it is NaN, and no gradient flows into the weights.
+    Return one from an objective to leave out padding or to weight examples. In the history and in
+    `fnn.evaluate`, both sums run over all batches, so the mean is exact.
 
-    `weighted + term` adds `term` to every value, and so a scalar adds to the mean. `-`, `*` and `/`
-    work alike. A term that is no scalar has the shape of `values`, or of its leading axes.
+    `weighted + term` adds `term` to every value, so a scalar adds to the mean. `-`, `*` and `/`
+    work in the same way. A term that is not a scalar must have the shape of `values`, or of its
+    leading axes.
+
+    Args:
+        values: The losses or scores before any averaging, of shape `(batch, time)` for example.
+        weights: How much each value counts, as numbers or a boolean mask. They have the shape of
+            `values`, or of its leading axes. A value of weight zero is left out even if it is NaN,
+            and no gradient flows into the weights.
+
+    Raises:
+        ShapeError: A term does not fit `values`, or the weights do not when the mean is taken.
+        ArgumentError: Two `Weighted` are combined, which may have different weights. If their
+            weights are the same, write `a + b.values`.
 
     >>> def objective(model, batch):
-    ...     tokens, targets, is_real = batch
-    ...     return {"loss": fnn.Weighted(fnn.losses.cross_entropy(model(tokens), targets), is_real)}
+    ...     errors, is_real = batch
+    ...     return {"loss": fnn.Weighted(errors, is_real)}
+    >>> batch = jnp.array([1.0, 3.0, 100.0]), jnp.array([True, True, False])
+    >>> fnn.evaluate(fnn.nn.Identity(), objective, ({}, {}), [batch])
+    {'loss': 2.0}
     """
 
     values: ArrayLike

@@ -69,6 +69,14 @@ class ForwardingWrapper(Wrapper):
         raise NotImplementedError
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Call the wrapped layer.
+
+        Args:
+            args, kwargs: Passed on to the layer's `__call__`.
+
+        Returns:
+            What the layer returns.
+        """
         return self._around(lambda layer: layer(*args, **kwargs))
 
     if not TYPE_CHECKING:
