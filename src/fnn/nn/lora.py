@@ -58,17 +58,40 @@ def add_lora(
     alpha: float | None = None,
     dtype: DTypeLike | None = None,
 ) -> tuple[M, Params]:
-    """Give each selected Linear the parameters `lora_a` and `lora_b`. The output starts unchanged.
+    """Add low-rank adapters (LoRA) to the selected `fnn.nn.Linear` layers of a model.
 
-    Their product is scaled by `alpha / rank`, which is 1 by default. Train them alone with
-    `fnn.optim.freeze(optimizer, "!**/lora_*")`, and save them with `only="**/lora_*"`. They are
-    float32 even beside half-precision weights, unless `dtype` says otherwise.
+    Each such layer gets the parameters `lora_a`, of shape `(in_features, rank)`, and `lora_b`, of
+    shape `(rank, out_features)`. It adds `alpha / rank · x @ lora_a @ lora_b` to its output.
+    `lora_b` starts at zero, so the model's output is unchanged at first.
+
+    Nothing is frozen by this call. Train the adapters alone with
+    `fnn.optim.freeze(optimizer, "!**/lora_*")`, and save them alone by passing `only="**/lora_*"`
+    to `fnn.save`. `fnn.merge_lora` adds them into the weights afterwards.
+
+    Args:
+        model: The model to adapt. It is not changed.
+        params: Its parameters, usually pretrained.
+        selector: A glob over layer paths, or a list of globs, as in `fnn.select`. Naming a block
+            picks every Linear in it. Subclasses of Linear, and layers that have adapters already,
+            are not picked.
+        key: The random key for `lora_a`, which starts uniform within `±1 / sqrt(in_features)`.
+        rank: The inner size of the two matrices.
+        alpha: Sets the scale `alpha / rank`. By default it equals `rank`, so the scale is 1.
+        dtype: The type of the adapters. By default it is at least float32, even beside
+            half-precision weights.
+
+    Returns:
+        `(model, params)`, the adapted model and the given parameters together with the new ones.
+
+    Raises:
+        ArgumentError: A glob matches no Linear, `rank` is not a positive integer, or `alpha` is
+            negative.
+        TreeError: `params` does not fit `model`.
 
     >>> model, key = fnn.models.MLP([4, 16, 2]), jax.random.key(0)
     >>> model, params = fnn.add_lora(model, model.init(key), "layers/0", key, rank=2)
-    >>> sorted(params["layers"]["0"])
-    ['bias', 'lora_a', 'lora_b', 'weight']
-    >>> model, params = fnn.merge_lora(model, params)
+    >>> jax.tree.map(jnp.shape, params["layers"]["0"])
+    {'bias': (16,), 'lora_a': (4, 2), 'lora_b': (2, 16), 'weight': (4, 16)}
     """
     scale = check_real("alpha", rank if alpha is None else alpha, 0) / check_int("rank", rank)
     paths = set(choose([path for path, m in modules(model) if type(m) is Linear], selector))
@@ -91,7 +114,29 @@ def add_lora(
 
 
 def merge_lora(model: M, params: Params) -> tuple[M, Params]:
-    """The model without its adapters, and parameters that have them added into the weights."""
+    """Add a model's LoRA adapters into its weights, and remove the adapters.
+
+    Each adapted weight becomes `weight + alpha / rank · lora_a @ lora_b`, so the output stays the
+    same up to rounding. There is a warning if a half-precision weight rounds away more than a tenth
+    of its adapter. To avoid that, cast the parameters to float32 first.
+
+    Args:
+        model: The adapted model that `fnn.add_lora` returned.
+        params: Its parameters, with both the base weights and the adapters.
+
+    Returns:
+        `(model, params)` with the layers, paths and shapes from before `fnn.add_lora`.
+
+    Raises:
+        ArgumentError: The model has no adapters, or an adapted layer is parametrized and needs
+            `fnn.fold` first.
+        TreeError: `params` does not fit `model`.
+
+    >>> plain, key = fnn.models.MLP([4, 2]), jax.random.key(0)
+    >>> model, params = fnn.merge_lora(*fnn.add_lora(plain, plain.init(key), "**", key, rank=2))
+    >>> model == plain, sorted(params["layers"]["0"])
+    (True, ['bias', 'weight'])
+    """
     leaves = _checked(model, params)
 
     def merge(path: str, layer: Module) -> Module | None:

@@ -24,20 +24,32 @@ M = TypeVar("M", bound=Module)
 def parametrize(
     model: M, selector: Selector, through: Module | Callable[[tuple[int, ...]], Module]
 ) -> M:
-    """`model`, in which layers see each selected parameter as `through(parameter)`.
+    """Make layers see each selected parameter through a module, such as weight normalization.
 
-    The parameter keeps its path, and its layer keeps its class. The module's own arrays are beside
-    it, as in `fc/weight_parametrization/scale`. It runs in at least float32, once in each call of
-    the model, or of a `Repeat` or `Remat` that it is in. `init` gives fresh parameters,
-    `fnn.unfold` adapts trained ones, and `fnn.fold` goes back to the plain model.
+    This is the counterpart of PyTorch's `register_parametrization`. The parameter keeps its path,
+    and its layer keeps its class. The module's own arrays are stored beside the parameter, as in
+    `fc/weight_parametrization/scale`. The module computes in at least float32. It runs once in each
+    call of the model, or once in each call of the `fnn.nn.Repeat` or `fnn.nn.Remat` that it is in.
 
     Args:
-        model: A model, or a single layer.
-        selector: Picks parameters, such as `"**/weight"`.
-        through: A module from an array to one of its shape, or a function from the parameter's
-            shape to such a module, as `fnn.nn.WeightNorm` and `fnn.nn.SpectralNorm` are. If the
-            module has `invert(weight) -> (stored, its own params)`, then `init` and `fnn.unfold`
-            use that, so that the layer starts with the weight that it would have had.
+        model: A model, or a single layer. It is not changed.
+        selector: A glob over parameter paths, such as `"**/weight"`, or a list of globs, as in
+            `fnn.select`.
+        through: A module that maps an array to another of the same shape, or a function that makes
+            such a module from the parameter's shape, as the classes `fnn.nn.WeightNorm` and
+            `fnn.nn.SpectralNorm` do. Wrap a plain function of the weight in `fnn.nn.Sequential`.
+            The module may have a method `invert(weight)`, which returns the array to store and the
+            module's own parameters. `init` and `fnn.unfold` then use it, so that the layer starts
+            with the weight that it would have had.
+
+    Returns:
+        The parametrized model. Its `init` gives fresh parameters, `fnn.unfold` converts trained
+        ones to it, and `fnn.fold` goes back to the plain model.
+
+    Raises:
+        ArgumentError: A glob matches no parameter, a selected parameter is parametrized already, or
+            `through` does not give a module.
+        ShapeError: During a call of the model, the module returns another shape than it was given.
 
     >>> layer = fnn.parametrize(fnn.nn.Linear(3, 2), "weight", fnn.nn.WeightNorm)
     >>> layer.init(jax.random.key(0))["weight_parametrization"]["scale"].shape
@@ -72,21 +84,33 @@ def unfold(
     *,
     only: Selector | None = None,
 ) -> tuple[Params, Buffers]:
-    """The arrays for a `model` from `fnn.parametrize`, made from those of the plain model.
+    """Convert the arrays of a plain model into those of its `fnn.parametrize` version.
 
-    Under weight norm, and any module with `invert`, the output stays as it was. Spectral norm
-    changes it. A parameter whose module has its arrays in `params` already is left as it is.
+    With weight normalization, and with any other module that has `invert`, the model's output stays
+    as it was. Spectral normalization changes it. A parameter whose module already has its arrays in
+    `params` or `buffers` is left as it is.
 
     Args:
-        model: The parametrized model.
-        params, buffers: Those from before `fnn.parametrize`.
-        key: Is needed if a module has random initial values.
-        only: The parameters that are still plain. It is needed where a module has `invert` and no
-            arrays, and there are several parametrizations, of which some may be unfolded already.
+        model: The model that `fnn.parametrize` returned.
+        params, buffers: The arrays of the model from before `fnn.parametrize`.
+        key: A random key. It is needed if a module has arrays that start at random.
+        only: Selects the parameters that are still plain, with globs as in `fnn.select`. A module
+            that has `invert` but no arrays leaves no sign of having been unfolded. This argument is
+            therefore required if the model has several parametrizations and one is of that kind.
+            Pass `"**"` if all the parameters are plain.
+
+    Returns:
+        `(params, buffers)` for `model`, including the arrays of the parametrizing modules.
+
+    Raises:
+        ArgumentError: The model has no parametrization, or `key` or `only` is needed and missing.
+        TreeError: `params` and `buffers` do not fit the model.
 
     >>> plain = fnn.nn.Linear(3, 2)
     >>> model = fnn.parametrize(plain, "weight", fnn.nn.WeightNorm)
     >>> params, buffers = fnn.unfold(model, plain.init(jax.random.key(0)), {})
+    >>> sorted(params)
+    ['bias', 'weight', 'weight_parametrization']
     """
     arrays, expected = to_arrays(flatten(params) | flatten(buffers)), declared(model, Declaration)
     fresh = [site for site in _sites(model) if not site.own(arrays)]
@@ -110,11 +134,21 @@ def unfold(
 
 
 def fold(model: M, params: Params, buffers: Buffers) -> tuple[M, Params, Buffers]:
-    """The plain model, with the arrays that give the same output in evaluation mode.
+    """Remove a model's parametrizations, and store the weights that they compute.
+
+    This is the counterpart of PyTorch's `remove_parametrizations`.
 
     Args:
-        model: A model from `fnn.parametrize`, or with such layers.
-        params, buffers: Its arrays.
+        model: A model that `fnn.parametrize` returned, or one that contains such layers.
+        params, buffers: The arrays of that model, including those of the parametrizing modules.
+
+    Returns:
+        `(model, params, buffers)` without any parametrization. They give the same output as before
+        in evaluation mode.
+
+    Raises:
+        ArgumentError: The model has no parametrization.
+        TreeError: `params` and `buffers` do not fit the model.
 
     >>> model = fnn.parametrize(fnn.nn.Linear(3, 2), "weight", fnn.nn.SpectralNorm)
     >>> params, buffers = model.init(jax.random.key(0)), model.init_buffers()

@@ -20,7 +20,13 @@ _HEADER = ("path", "layer", "output", "arrays", "parameters")
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Summary:
-    """`rows` of text, and the numbers of `parameters` and `buffers` values. Print or display it."""
+    """The table that `fnn.summary` returns. Print it, or display it in a notebook.
+
+    Args:
+        rows: For each layer, its path, class, output, arrays and parameter count, as text.
+        parameters: The number of values in all parameters.
+        buffers: The number of values in all buffers.
+    """
 
     rows: list[tuple[str, ...]]
     parameters: int
@@ -61,10 +67,24 @@ class Summary:
 
 
 def summary(model: Module, /, *args: Any, **kwargs: Any) -> Summary:
-    """Each layer's path, arrays and parameter count, which includes those of its children.
+    """Make a table of a model's layers, with their paths, arrays and parameter counts.
 
-    Given example inputs, or a `jax.ShapeDtypeStruct` for each, it has the outputs' shapes too.
-    Nothing is computed or allocated. In a notebook it displays as a table.
+    A layer's count includes the parameters of its children. No parameters are needed, and nothing
+    is computed or allocated, so this suits a model of any size.
+
+    Args:
+        model: The plain model, as it was constructed.
+        args, kwargs: Optional example inputs for the model's `__call__`. With them, the table
+            also shows the type and shape of each layer's output in evaluation mode. A
+            `jax.ShapeDtypeStruct` can stand for an array.
+
+    Returns:
+        An object that prints as a table, and displays as one in a notebook. Its `parameters` and
+        `buffers` attributes are the total numbers of values, and `rows` has the cells as text.
+
+    Raises:
+        ArgumentError: `model` is not an instance of `fnn.Module`.
+        ShapeError: The example inputs do not fit a layer.
 
     >>> fnn.summary(fnn.models.LeNet(), jnp.ones((64, 28, 28, 1)))
     path   layer   output                arrays                      parameters

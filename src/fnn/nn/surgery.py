@@ -23,12 +23,28 @@ M = TypeVar("M", bound=Module)
 
 
 def replace(model: M, selector: Selector, new: Module | Callable[[Any], Module]) -> M:
-    """`model` with the selected layers replaced by `new`, or by `new(old_layer)`.
+    """Make a copy of a model in which the selected layers are replaced.
 
-    `fnn.transfer` carries the old parameters over.
+    Modules are frozen, so this takes the place of PyTorch's `model.fc = nn.Linear(...)`. To get
+    parameters for the result, call its `init`, and carry the old ones over with `fnn.transfer`.
+
+    Args:
+        model: The model to start from. It is not changed.
+        selector: A glob over layer paths, such as `"fc"`, or a list of globs, as in `fnn.select`.
+            Where a layer and its children all match, the outermost one is replaced.
+        new: A module, of which each place gets its own copy, or a function that makes the new layer
+            from the old one, such as `fnn.nn.Remat`.
+
+    Returns:
+        The changed model. The parameters of all other layers keep their paths.
+
+    Raises:
+        ArgumentError: A glob matches no layer, or `new` does not give an `fnn.Module`.
 
     >>> model = fnn.replace(fnn.models.LeNet(), "fc", fnn.nn.Linear(800, 2))
     >>> model = fnn.replace(model, "conv*", fnn.nn.Remat)
+    >>> model.fc.out_features, type(model.conv1).__name__
+    (2, 'Remat')
     """
 
     def make(old: Module) -> Module:
@@ -41,11 +57,26 @@ def replace(model: M, selector: Selector, new: Module | Callable[[Any], Module])
 
 
 def evaluating(model: M, selector: Selector | None = None) -> M:
-    """`model` with the selected layers held in evaluation mode: no dropout, and fixed statistics.
+    """Make a copy of a model in which the selected layers always run in evaluation mode.
 
-    Their parameters still train, unless `fnn.optim.freeze` holds them too.
+    This corresponds to calling `eval()` on a part of a PyTorch model. Those layers apply no dropout
+    and keep their running statistics fixed, even during training. Their parameters still train,
+    unless `fnn.optim.freeze` holds them too.
 
-    >>> model = fnn.evaluating(fnn.models.ResNet(18), "!fc")
+    Args:
+        model: The model to start from. It is not changed.
+        selector: A glob over layer paths, such as `"!fc"` for all but `fc`, or a list of globs, as
+            in `fnn.select`. By default, the whole model is held.
+
+    Returns:
+        The changed model, which takes the same parameters and buffers.
+
+    Raises:
+        ArgumentError: A glob matches no layer.
+
+    >>> model = fnn.evaluating(fnn.nn.Sequential(drop=fnn.nn.Dropout(0.5)), "drop")
+    >>> model.run({}, fnn.Context(train=True), jnp.ones(3))[0]
+    Array([1., 1., 1.], dtype=float32)
     """
     paths = subtrees(model, selector)
     return rewrite_at(model, paths, lambda layer: rebuilt(layer, vars(layer), evaluating=True))
@@ -59,14 +90,33 @@ def with_precision(
     params: DTypeLike = jnp.float32,
     output: DTypeLike | None = None,
 ) -> M:
-    """`model`, or its selected layers, under one policy of float types.
+    """Make a copy of a model that computes in another float type, as for mixed precision.
 
-    Parameters are stored as `params`. They and the float arguments of every layer are cast to
-    `compute`, and the results to `output`, which is float32 unless `compute` is wider. Norms,
-    softmaxes, losses and the sums of gradients over positions stay in at least float32. With
-    `compute=float16`, a TrainState scales the loss dynamically.
+    This takes the place of PyTorch's `autocast`. Norms, softmaxes, losses and the sums of gradients
+    over positions stay in at least float32. With `compute=jnp.float16`, a `fnn.TrainState` scales
+    the loss dynamically, so nothing like a `GradScaler` is needed.
 
-    >>> model = fnn.with_precision(fnn.models.LeNet(), compute=jnp.bfloat16)
+    Args:
+        model: The model to start from. It is not changed.
+        selector: A glob over layer paths, or a list of globs, as in `fnn.select`. By default, the
+            types apply to the whole model. They replace any set earlier within the selected layers.
+        compute: The type to which each layer's parameters and float arguments are cast.
+        params: The type in which `init` creates the float parameters. Arrays that you already have
+            are not converted.
+        output: The type of the results of the model, or of each selected layer. By default it is
+            float32, or `compute` if that is wider.
+
+    Returns:
+        The changed model, whose parameters keep their paths and shapes.
+
+    Raises:
+        ArgumentError: One of the types is not a float type, or a glob matches no layer. Using a
+            model with float64 raises it too while JAX's `jax_enable_x64` setting is off.
+
+    >>> model = fnn.with_precision(fnn.nn.Linear(3, 2), compute=jnp.bfloat16, output=jnp.bfloat16)
+    >>> params = model.init(jax.random.key(0))
+    >>> params["weight"].dtype.name, model.apply(params, jnp.ones(3)).dtype.name
+    ('float32', 'bfloat16')
     """
     if output is None:
         output = compute if jnp.dtype(compute).itemsize > 4 else jnp.float32
@@ -86,11 +136,25 @@ def with_precision(
 
 
 def capture(model: Module, selector: Selector) -> Module:
-    """A model with the same parameters, which returns `(output, {path: a layer's output})`.
+    """Wrap a model so that it also returns the outputs of the selected layers.
 
-    A layer that is called several times gives a list, and one inside `Repeat` a stacked array.
-    A layer and one within it can both be named. Of the inner layers that only a wildcard picks,
-    those that cannot be seen are left out.
+    This takes the place of PyTorch's forward hooks, and works under `jax.jit` and `jax.grad`.
+
+    Args:
+        model: The model whose layers are to be watched. It is not changed.
+        selector: A glob over layer paths, such as `"conv*"`, or a list of globs, as in
+            `fnn.select`. A layer and another within it can both be named.
+
+    Returns:
+        A model with the same parameters and buffers, whose call returns `(output, seen)`. `seen` is
+        a dict from each selected path to that layer's output. A layer that is called several times
+        gives a list, and one inside `fnn.nn.Repeat` gives an array stacked on a new first axis.
+
+    Raises:
+        ArgumentError: A glob matches no layer.
+        EffectError: During a call, a selected layer was not called, or ran inside a JAX transform
+            that its output cannot leave. If the layer lies within another selected one, and only a
+            wildcard picked it, it is left out instead.
 
     >>> model = fnn.capture(fnn.models.LeNet(), "conv*")
     >>> logits, seen = jax.jit(model.apply)(model.init(jax.random.key(0)), jnp.ones((1, 28, 28, 1)))
