@@ -18,11 +18,28 @@ def adam_v1(
     eps: float = 1e-8,
     mu_dtype: DTypeLike | None = None,
 ) -> optax.GradientTransformation:
-    """Adam with the step `lr · sqrt(1 - b2^t) / (1 - b1^t) · m / (sqrt(v) + eps)`.
+    """Adam as TensorFlow 1 computes it, for reproducing results that were obtained with it.
 
-    `optax.adam` and PyTorch add `eps` after correcting `v`, which differs for small gradients.
+    Update `t` subtracts `lr · sqrt(1 - b2^t) / (1 - b1^t) · m / (sqrt(v) + eps)`, where `m` and `v`
+    are the moving averages of the gradient and of its square. `optax.adam` and PyTorch add `eps`
+    after correcting the bias of `v`, which gives larger steps for very small gradients.
 
-    >>> optimizer = fnn.optim.adam_v1(1e-3)
+    Args:
+        learning_rate: The rate `lr`, or a schedule, which is a function from the step to the rate.
+        b1, b2: The decays of `m` and of `v`, which PyTorch calls `betas`.
+        eps: Added to `sqrt(v)` to avoid a division by zero.
+        mu_dtype: The type in which `m` is stored. By default, it is that of the parameters.
+
+    Returns:
+        An optax optimizer.
+
+    Raises:
+        ArgumentError: `b1` or `b2` is outside `[0, 1)`, or `eps` is negative.
+
+    >>> optimizer = fnn.optim.adam_v1(0.1)
+    >>> update, _ = optimizer.update(jnp.array(5.0), optimizer.init(jnp.array(0.0)))
+    >>> round(float(update), 3)
+    -0.1
     """
     for name, value in {"b1": b1, "b2": b2, "eps": eps}.items():
         # optax.inject_hyperparams passes arrays, which may be traced.

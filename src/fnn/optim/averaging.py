@@ -30,15 +30,30 @@ def ema(
     num_updates: bool | int = False,
     zero_debias: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
-    """`optimizer`, which also averages the parameters: `avg -= (1 - decay) · (avg - params)`.
+    """Wrap an optimizer so that it also keeps an exponential moving average of the parameters.
 
-    The average starts at the initial parameters, and is kept in at least float32. With
-    `zero_debias` it starts at zero and is divided by `1 - decay^t`, so they play no part.
-    With `num_updates=True`, update `n` decays by `min(decay, (1 + n) / (10 + n))`; an integer is
-    the first `n`. With both, the division uses the current decay, as in TensorFlow, which leaves
-    the first averages a few percent too large.
+    After each update, `avg -= (1 - decay) · (avg - params)`. The average is kept in the optimizer's
+    state, in at least float32, and does not affect training. Make this the outermost
+    transformation, so that it sees the final updates, and read the result with
+    `fnn.optim.averaged`.
 
-    Make this the outermost transformation, and read the result with `averaged`.
+    Args:
+        optimizer: The optax optimizer that does the training.
+        decay: The share of the old average that each update keeps, such as 0.999.
+        num_updates: Warms the decay up. With True, update `n` uses
+            `min(decay, (1 + n) / (10 + n))`, with `n` counted from 0. An integer does the same,
+            with `n` counted from that number.
+        zero_debias: Start the average at zero, and divide it by `1 - decay^t` after `t` updates, so
+            that the initial parameters play no part. By default, the average starts at the initial
+            parameters. Together with `num_updates`, the division uses the current decay, as in
+            TensorFlow, which leaves the first averages a few percent too large.
+
+    Returns:
+        An optax optimizer that gives the same updates as `optimizer`.
+
+    Raises:
+        ArgumentError: `decay` is outside `[0, 1)`. The result's `init` raises it for a parameter
+            that holds integers, and its `update` if it is not given the parameters.
 
     >>> optimizer = fnn.optim.ema(optax.sgd(1.0), 0.75)
     >>> _, opt_state = optimizer.update(jnp.array(-4.0), optimizer.init(0.0), 0.0)
@@ -85,7 +100,24 @@ def ema(
 
 
 def averaged(opt_state: Tree) -> Tree:
-    """The averaged parameters in an `ema` optimizer's state, also one loaded as plain dicts."""
+    """Read the moving average of the parameters from the state of an `fnn.optim.ema` optimizer.
+
+    Args:
+        opt_state: The optimizer's state, such as `state.opt_state`. One that was loaded from a file
+            as plain dicts works too.
+
+    Returns:
+        A tree with the paths and shapes of the parameters, in at least float32, to use in their
+        place. The correction of `zero_debias` is already applied.
+
+    Raises:
+        ArgumentError: The state holds no moving average, or more than one.
+
+    >>> optimizer, params = fnn.optim.ema(optax.sgd(1.0), 0.5), {"w": jnp.array(0.0)}
+    >>> _, opt_state = optimizer.update({"w": jnp.array(-4.0)}, optimizer.init(params), params)
+    >>> fnn.optim.averaged(opt_state)
+    {'w': Array(2., dtype=float32)}
+    """
     found = find(opt_state, is_ema)
     if len(found) != 1:
         raise ArgumentError(

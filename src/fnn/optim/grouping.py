@@ -25,19 +25,30 @@ class GroupsState(NamedTuple):
 def groups(
     optimizers: Mapping[Any, optax.GradientTransformation],
 ) -> optax.GradientTransformationExtraArgs:
-    """One optimizer made of several, each of which sees only the parameters of its selector.
+    """Give each group of parameters its own optimizer, like PyTorch's parameter groups.
 
-    The rate of a group that is made with `optax.inject_hyperparams` is in the history, under a name
-    such as `learning_rate/head`. To clip all groups together, chain the clipping before this.
+    Each optimizer sees only the parameters of its group. To clip the gradients of all groups
+    together, put the clipping before this in an `optax.chain`. If a group's optimizer is made with
+    `optax.inject_hyperparams`, its rate appears in the history under a name such as
+    `learning_rate/head`.
 
     Args:
-        optimizers: From selectors to optimizers. As a key, a list of globs is written as a tuple.
+        optimizers: A dict from selectors to optax optimizers. A key is a glob over parameter paths,
+            as in `fnn.select`, or a tuple of globs. Every parameter must be in exactly one group.
+            `optax.set_to_zero()` leaves a group as it is.
+
+    Returns:
+        One optax optimizer for all the parameters.
 
     Raises:
-        ArgumentError: In `init`, if a parameter is in no group, or in two.
+        ArgumentError: `optimizers` is empty, or is not such a dict. The result's `init` raises it
+            if a parameter is in no group or in two, if a glob matches nothing, or if a group's
+            optimizer includes `fnn.optim.ema`, which belongs outside.
 
-    >>> adam = optax.inject_hyperparams(optax.adam)
-    >>> optimizer = fnn.optim.groups({"fc": adam(1e-3), "!fc": adam(1e-5)})
+    >>> optimizer = fnn.optim.groups({"head": optax.sgd(1.0), "!head": optax.sgd(0.25)})
+    >>> params = grads = {"body": jnp.array(1.0), "head": jnp.array(1.0)}
+    >>> jax.tree.map(float, optimizer.update(grads, optimizer.init(params))[0])
+    {'body': -0.25, 'head': -1.0}
     """
     if not (isinstance(optimizers, Mapping) and optimizers):
         raise ArgumentError(f"expected a dict from selectors to optimizers; got {optimizers!r:.80}")

@@ -28,17 +28,29 @@ class ObservedState:
 def on_validation(
     plateau: optax.GradientTransformationExtraArgs, metric: str = "val_loss"
 ) -> optax.GradientTransformation:
-    """`optax.contrib.reduce_on_plateau`, which sees each validation instead of each minibatch.
+    """Make `optax.contrib.reduce_on_plateau` follow the validation instead of each minibatch.
 
-    Its `patience` and `cooldown` then count rows of the history. `fit` and `iterate` hand it the
-    metric after each row; in a loop of your own, call `observe`.
+    It then acts like PyTorch's `ReduceLROnPlateau`, and its `patience` and `cooldown` count rows of
+    the history, which are epochs by default. `fnn.fit` and `fnn.iterate` hand it the metric after
+    each row. In a loop of your own, call `fnn.optim.observe`.
 
     Args:
-        plateau: What `optax.contrib.reduce_on_plateau` returned.
-        metric: A column of the history, in which lower is better.
+        plateau: What `optax.contrib.reduce_on_plateau` returned, not chained with anything.
+        metric: The column of the history to follow. Lower values must be better.
+
+    Returns:
+        An optax transformation that scales the updates. Put it after the optimizer in an
+        `optax.chain`.
+
+    Raises:
+        ArgumentError: `metric` is named like a score in which higher is better, such as an
+            accuracy. The result's `init` raises it if `plateau` is another transformation.
 
     >>> plateau = fnn.optim.on_validation(optax.contrib.reduce_on_plateau(0.5, patience=2))
     >>> optimizer = optax.chain(optax.adam(1e-3), plateau)
+    >>> opt_state = optimizer.init(jnp.zeros(2))
+    >>> float(optax.tree_utils.tree_get(opt_state, "scale"))
+    1.0
     """
     if metric.endswith("accuracy") or is_score(metric):
         raise ArgumentError(f"a plateau needs a metric in which lower is better; got {metric!r}")
@@ -58,14 +70,29 @@ def on_validation(
 
 
 def observe(opt_state: Tree, metrics: dict[str, ArrayLike]) -> Tree:
-    """`opt_state`, in which each `on_validation` has its metric for the next update.
+    """Hand validation metrics to each `fnn.optim.on_validation` in an optimizer's state.
+
+    This corresponds to PyTorch's `scheduler.step(val_loss)`. It is needed only in a loop of your
+    own, because `fnn.fit` and `fnn.iterate` call it for you.
 
     Args:
-        opt_state: An optimizer's state, or any tree that holds one.
-        metrics: Values by name, such as `{"val_loss": 0.25}`.
+        opt_state: An optimizer's state, or any tree that holds one, such as a TrainState.
+        metrics: Scalar values by name, such as `{"val_loss": 0.25}`.
 
-    >>> optimizer = fnn.optim.on_validation(optax.contrib.reduce_on_plateau())
-    >>> opt_state = fnn.optim.observe(optimizer.init(jnp.zeros(2)), {"val_loss": 0.25})
+    Returns:
+        A copy of `opt_state` that holds the metrics. They take effect at the next update.
+
+    Raises:
+        ArgumentError: The state has no `on_validation`, or `metrics` lacks a name that one follows.
+
+    >>> optimizer = fnn.optim.on_validation(optax.contrib.reduce_on_plateau(0.5, patience=1))
+    >>> opt_state = optimizer.init(jnp.zeros(()))
+    >>> for val_loss in (0.25, 0.25):
+    ...     opt_state = fnn.optim.observe(opt_state, {"val_loss": val_loss})
+    ...     update, opt_state = optimizer.update(jnp.ones(()), opt_state)
+    ...     print(update)
+    1.0
+    0.5
     """
     if not (wanted := observed_metrics(opt_state)):
         raise ArgumentError("this state has no fnn.optim.on_validation to take the metrics")

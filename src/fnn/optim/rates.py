@@ -28,11 +28,27 @@ def polynomial_decay(
     power: float = 1.0,
     cycle: bool = False,
 ) -> Callable[[ArrayLike], jax.Array]:
-    """The schedule `(learning_rate - end) · (1 - t / N)^power + end`, which then stays at `end`.
+    """Make a schedule that lowers the learning rate along a polynomial, and then holds it.
 
-    `N` is `decay_steps`; with `cycle`, it is the first multiple of `decay_steps` that is at least
-    `t`. Unlike `optax.polynomial_schedule`, this is right under `jax.jit`. By default `end` is
-    1e-4, so a lower `learning_rate` needs one.
+    The rate at step `t` is `(learning_rate - end) · (1 - t / N)^power + end`, where `N` is
+    `decay_steps`. Unlike `optax.polynomial_schedule`, it reaches `end` exactly under `jax.jit` too,
+    where rounding can make that one miss the end or, with a fractional power, give NaN.
+
+    Args:
+        learning_rate: The rate at step 0.
+        decay_steps: The number of steps, not epochs, after which the rate reaches `end`.
+        end: The final rate. The default is 1e-4, where PyTorch's `PolynomialLR` ends at zero.
+        power: The exponent. The default of 1 gives a straight line.
+        cycle: Rise and decay again instead of staying at `end`. `N` is then the first multiple of
+            `decay_steps` that is at least `t`.
+
+    Returns:
+        A function from the step to the rate. Pass it to an optax optimizer as the learning rate.
+
+    Raises:
+        ArgumentError: `learning_rate` is below 1e-4 and `end` is not given, a number is negative,
+            or `decay_steps` is below 1. A very large `decay_steps` must be a whole number below
+            `2**31`.
 
     >>> fnn.optim.polynomial_decay(1.0, 4, end=0.0)(jnp.arange(6))
     Array([1.  , 0.75, 0.5 , 0.25, 0.  , 0.  ], dtype=float32)
@@ -62,10 +78,22 @@ def polynomial_decay(
 
 
 def get_learning_rate(opt_state: Tree, *, group: str | None = None) -> jax.Array | None:
-    """The rate of the latest update, or None unless the state holds exactly one rate.
+    """Read the learning rate from an optimizer's state.
 
-    An optimizer keeps its rate in its state when it is made with `optax.inject_hyperparams`. `fit`
-    then reports the rate in the history. `group` names one of `fnn.optim.groups`, as it does there.
+    An optax optimizer keeps its rate in its state only if it is made with
+    `optax.inject_hyperparams`. `fnn.fit` then also reports the rate in the history.
+
+    Args:
+        opt_state: An optimizer's state, or any tree that holds one, such as a TrainState.
+        group: Which group of `fnn.optim.groups` to read. A group's name is its selector, with the
+            globs of a tuple joined by commas, as it appears after `learning_rate/` in the history.
+
+    Returns:
+        The scalar rate of the latest update, or None if the state holds no rate or several. Unlike
+        the rate in the history, it does not include the factor of a `reduce_on_plateau`.
+
+    Raises:
+        ArgumentError: There is no group of that name.
 
     >>> optimizer = optax.inject_hyperparams(optax.sgd)(learning_rate=0.5)
     >>> fnn.optim.get_learning_rate(optimizer.init({}))
@@ -78,10 +106,28 @@ def get_learning_rate(opt_state: Tree, *, group: str | None = None) -> jax.Array
 def set_learning_rate(
     opt_state: Tree, learning_rate: ArrayLike, *, group: str | None = None
 ) -> Tree:
-    """`opt_state` with another rate. The compiled step is reused. See `get_learning_rate`.
+    """Change the learning rate in an optimizer's state, without compiling the step again.
+
+    The optimizer must be made with `optax.inject_hyperparams`, which keeps the rate in the state.
+    In a callback, write `run.state = fnn.optim.set_learning_rate(run.state, rate)`.
+
+    Args:
+        opt_state: An optimizer's state, or any tree that holds one, such as a TrainState.
+        learning_rate: The scalar rate for the updates from now on.
+        group: Which group of `fnn.optim.groups` to change. A group's name is its selector, with the
+            globs of a tuple joined by commas, as it appears after `learning_rate/` in the history.
+
+    Returns:
+        A copy of `opt_state` with the new rate.
+
+    Raises:
+        ArgumentError: The state holds no rate or several, the rate follows a schedule, or there is
+            no group of that name.
 
     >>> optimizer = optax.inject_hyperparams(optax.sgd)(learning_rate=0.5)
     >>> opt_state = fnn.optim.set_learning_rate(optimizer.init({}), 0.25)
+    >>> float(fnn.optim.get_learning_rate(opt_state))
+    0.25
     """
     found = find(_of_group(opt_state, group), _holds_rate)
     if len(found) != 1:

@@ -13,9 +13,21 @@ from fnn.optim.arguments import extended, translated
 
 
 def mask(selector: Selector) -> Callable[[Tree], Tree]:
-    """A selector in the form that optax takes as `mask=`.
+    """Turn a selector into the `mask=` argument of optax, for example to limit weight decay.
+
+    Args:
+        selector: A glob over parameter paths, or a list of globs, as in `fnn.select`.
+
+    Returns:
+        A function from the parameters to a tree of the same structure, which is True at the
+        selected paths and False at the others.
+
+    Raises:
+        ArgumentError: When the result is called, a glob matches no parameter.
 
     >>> optimizer = optax.adamw(1e-3, weight_decay=0.1, mask=fnn.optim.mask("**/weight"))
+    >>> fnn.optim.mask("**/weight")({"fc": {"bias": 0.0, "weight": 0.0}})
+    {'fc': {'bias': False, 'weight': True}}
     """
     return functools.partial(select, selector=selector)
 
@@ -23,11 +35,28 @@ def mask(selector: Selector) -> Callable[[Tree], Tree]:
 def freeze(
     optimizer: optax.GradientTransformation, selector: Selector
 ) -> optax.GradientTransformationExtraArgs:
-    """`optimizer`, blind to the selected parameters. They keep every bit, and get no slots.
+    """Wrap an optimizer so that it leaves the selected parameters exactly as they are.
 
-    Under `jax.jit`, XLA then drops the computation of their gradients.
+    This takes the place of PyTorch's `requires_grad = False`. The frozen parameters get no weight
+    decay and no optimizer state, such as Adam's moments, and `jax.jit` drops the computation of
+    their gradients. Running statistics still change, unless `fnn.evaluating` holds their layers.
 
-    >>> optimizer = fnn.optim.freeze(optax.adamw(1e-3), ["conv1", "conv2"])
+    Args:
+        optimizer: The optax optimizer for the other parameters. It never sees the frozen ones.
+        selector: The parameters to freeze, as a glob over their paths or a list of globs, as in
+            `fnn.select`. `"!head"` freezes all but the head.
+
+    Returns:
+        An optax optimizer for all the parameters, whose updates are zero for the frozen ones.
+
+    Raises:
+        ArgumentError: In the result's `init`, a glob matches no parameter.
+
+    >>> optimizer = fnn.optim.freeze(optax.sgd(0.5), "body")
+    >>> params = grads = {"body": jnp.array(1.0), "head": jnp.array(1.0)}
+    >>> updates, _ = optimizer.update(grads, optimizer.init(params))
+    >>> jax.tree.map(float, optax.apply_updates(params, updates))
+    {'body': 1.0, 'head': 0.5}
     """
     inner = extended(optimizer)
 

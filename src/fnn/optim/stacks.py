@@ -32,18 +32,26 @@ _SHAPE_AWARE = {
 def per_copy(
     model: Module, optimizer: optax.GradientTransformation
 ) -> optax.GradientTransformationExtraArgs:
-    """`optimizer`, which sees each copy in a `Repeat` as a parameter of its own.
+    """Wrap an optimizer so that it sees each copy in an `fnn.nn.Repeat` as a separate parameter.
 
-    `Repeat` stacks its copies on a first axis, so Muon would take the biases for matrices, and LAMB
-    would take one norm over all layers. Through this, any optimizer does what it would do on the
-    layers written out. Optimizers that work element by element, such as Adam, do not need it.
+    `Repeat` stacks the parameters of its copies on a first axis. Muon would therefore take the
+    stacked biases for a matrix, and LAMB would take one norm over all layers. With this wrapper,
+    any optimizer does what it would do if the layers were written out. Optimizers that work element
+    by element, such as Adam, do not need it.
 
     Args:
-        model: The model whose parameters are trained.
-        optimizer: Any optax transformation. For it, a stack at `path` is a list: `path/0`, ...
+        model: The model that is trained, which tells which parameters are stacked.
+        optimizer: Any optax transformation. It sees the stack at `path` as a list of arrays, with
+            the paths `path/0`, `path/1` and so on.
 
-    >>> tower = fnn.nn.Repeat(fnn.nn.Linear(4, 4), 12)
-    >>> optimizer = fnn.optim.per_copy(tower, optax.contrib.muon(0.02))
+    Returns:
+        An optax optimizer that takes and updates the stacked parameters.
+
+    >>> tower = fnn.nn.Repeat(fnn.nn.Linear(1, 1, bias=False), 2)
+    >>> optimizer = fnn.optim.per_copy(tower, optax.clip_by_block_rms(1.0))
+    >>> params = grads = {"weight": jnp.array([0.5, 4.0]).reshape(2, 1, 1)}
+    >>> optimizer.update(grads, optimizer.init(params))[0]["weight"].ravel()
+    Array([0.5, 1. ], dtype=float32)
     """
     inner, depths = extended(optimizer), _depths(model)
 
@@ -67,19 +75,33 @@ def freeze_copies(
     selector: Selector,
     copies: Iterable[int],
 ) -> optax.GradientTransformationExtraArgs:
-    """`optimizer`, blind to some copies in a `Repeat`. They keep every bit, and get no slots.
+    """Wrap an optimizer so that it leaves some copies in an `fnn.nn.Repeat` exactly as they are.
+
+    `Repeat` stacks its copies in one array for each parameter, which `fnn.optim.freeze` could only
+    freeze whole. The frozen copies get no optimizer state, such as Adam's moments.
 
     Args:
-        model: The model whose parameters are trained.
-        optimizer: It sees shorter stacks. `ema` goes outside this function, and `per_copy` inside.
-        selector: Picks stacked parameters: the path of the `Repeat`, say.
-        copies: Their numbers from 0, or from -1 at the end.
+        model: The model that is trained, which tells which parameters are stacked.
+        optimizer: The optax optimizer, which sees the stacks without the frozen copies. It may
+            include `fnn.optim.per_copy`, but `fnn.optim.ema` must go outside this function.
+        selector: Picks stacked parameters with globs, as in `fnn.select`. It is usually the path of
+            the `Repeat`.
+        copies: The indices of the copies to freeze. Negative ones count from the end.
+
+    Returns:
+        An optax optimizer for all the parameters, whose updates are zero for the frozen copies.
 
     Raises:
-        ArgumentError: A selected parameter is in no `Repeat`, or has no such copy.
+        ArgumentError: A glob matches nothing, or a selected parameter is in no `Repeat` or has no
+            such copy. The result's `init` raises it if the wrappers are nested in the wrong order,
+            or if two `freeze_copies` select the same parameter.
 
-    >>> model = fnn.models.GPT2(100, width=16, depth=12, heads=2, repeat=True)
-    >>> optimizer = fnn.optim.freeze_copies(model, optax.adam(1e-3), "blocks", range(8))
+    >>> model = fnn.nn.Sequential(blocks=fnn.nn.Repeat(fnn.nn.Linear(1, 1), 3))
+    >>> optimizer = fnn.optim.freeze_copies(model, optax.sgd(0.5), "blocks", range(2))
+    >>> params = grads = jax.tree.map(jnp.ones_like, model.init(jax.random.key(0)))
+    >>> updates, _ = optimizer.update(grads, optimizer.init(params))
+    >>> optax.apply_updates(params, updates)["blocks"]["bias"].ravel()
+    Array([1. , 1. , 0.5], dtype=float32)
     """
     inner, params, depths = extended(optimizer), declared(model, Param), _depths(model)
     copies, rows = [*copies], {}
