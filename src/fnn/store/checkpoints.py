@@ -39,14 +39,28 @@ _RECORDED: Any = _Recorded()
 
 
 class Checkpoints:
-    """Keeps the `max_to_keep` checkpoints that were saved last (`None` keeps all) in `directory`.
+    """A folder of checkpoints, which keeps the latest few and, optionally, the best one.
 
-    `keep_best` names a metric; the checkpoint where it is lowest, or highest with `mode="max"`, is
-    kept as well. Each of these three settings that is not given is the one that the folder was
-    last saved with. In a new folder they are 5, None and "min".
+    Pass it to `fnn.fit` as `checkpoints=`, or call `save` and `restore` yourself. The folder
+    records `max_to_keep`, `keep_best` and `mode`. Each of them that you do not give is the one that
+    the folder was last saved with.
 
-    The first `save` claims the folder until `close`, and another process that tries to save there
-    is refused. Reading needs no claim. In a cluster, every process calls `save` and `restore`.
+    The first `save` claims the folder until `close` or the end of a `with` block, and another
+    process that tries to save there is refused. Reading needs no claim. In a cluster, every process
+    calls `save` and `restore`.
+
+    Args:
+        directory: A local folder, which the first save creates if needed.
+        max_to_keep: How many of the most recently saved checkpoints to keep, or None to keep all.
+            In a new folder, the default is 5.
+        keep_best: The name of a metric, such as `"val_loss"`. The checkpoint with its best value is
+            kept as well. In a new folder, the default is None, which keeps no extra checkpoint.
+        mode: `"min"` if a lower `keep_best` metric is better, and `"max"` if a higher one is. For a
+            new folder or a new metric, the default is `"min"`.
+
+    Raises:
+        ArgumentError: `directory` is a URL, `max_to_keep` is below 1, `mode` is unknown, or
+            `keep_best` names an accuracy while `mode` is `"min"`.
 
     >>> with fnn.Checkpoints(folder, max_to_keep=2) as checkpoints:
     ...     for step in (10, 20, 30):
@@ -85,10 +99,25 @@ class Checkpoints:
         metrics: Mapping[str, SupportsFloat] | None = None,
         only: Selector | None = None,
     ) -> Path:
-        """Save a TrainState, or any tree at the given `step`. `only` selects a part of it.
+        """Write a checkpoint, and then delete those that are no longer to be kept.
 
-        This replaces a checkpoint of the same step, and takes over its metrics and its place in a
-        run of `fit`. It raises if the old one has arrays that the new one lacks.
+        A checkpoint of the same step is replaced. The new one takes over its position in a run of
+        `fnn.fit`, and also its metrics unless others are given.
+
+        Args:
+            state: A TrainState, or any other tree of arrays.
+            step: The step to file it under. By default, it is `state.step` or `state["step"]`.
+            metrics: Numbers to record by name, such as `{"val_loss": 0.25}`. `best` compares them.
+            only: Save just the paths that this glob, or list of globs, picks, as in `fnn.select`.
+
+        Returns:
+            The path of the new file.
+
+        Raises:
+            ArgumentError: There is no step, `metrics` are given but lack the `keep_best` metric, or
+                the checkpoint to be replaced has arrays that the new one lacks.
+            TreeError: `state` holds something that safetensors cannot store, such as a string.
+            FileError: Another process has claimed the folder, or it cannot be written to.
         """
         if step is None:
             step = state.get("step") if isinstance(state, Mapping) else getattr(state, "step", None)
@@ -99,23 +128,53 @@ class Checkpoints:
     def restore(
         self, like: Tree = None, *, step: int | None = None, only: Selector | None = None
     ) -> Tree:
-        """Load the checkpoint at `step`, or the latest. `like` and `only` are as in `fnn.load`.
+        """Load a checkpoint, by default the one that was saved last.
 
-        Without `step`, a damaged checkpoint gives a warning, and the one before it is taken.
+        Args:
+            like: A template, such as a fresh TrainState. The checkpoint must hold exactly its
+                paths, shapes and dtypes.
+            step: The step to load, such as `checkpoints.best()`. Without it, a damaged latest
+                checkpoint gives a warning, and the one before it is taken.
+            only: Take just the paths that this glob, or list of globs, picks, as in `fnn.select`.
+                The other paths keep their values from `like`, or are left out if there is no
+                `like`.
+
+        Returns:
+            The saved tree, with the container classes and device placement of `like`. Without
+            `like`, a TrainState comes back as nested dicts.
+
+        Raises:
+            FileError: There is no such checkpoint, or it is damaged and none can take its place.
+            TreeError: The checkpoint does not fit `like`.
         """
         path, contents = read(self, like, step)
         return conform(contents.tree, like, only, path)
 
     def steps(self) -> list[int]:
-        """The saved steps, in the order in which they were saved."""
+        """List the steps that have a checkpoint in the folder.
+
+        Returns:
+            The steps in the order in which they were saved, which need not be rising.
+        """
         return [*{step: None for _, step, _ in reversed(_files(self))}][::-1]
 
     def latest(self) -> int | None:
-        """The step that was saved last, or None."""
+        """Find the checkpoint that was saved last.
+
+        Returns:
+            Its step, or None if the folder has no checkpoint.
+        """
         return next(reversed(self.steps()), None)
 
     def best(self) -> int | None:
-        """The step with the best value of the `keep_best` metric, or None if none has it."""
+        """Find the checkpoint with the best value of the `keep_best` metric.
+
+        Returns:
+            Its step, to pass to `restore`, or None if no checkpoint has a value for the metric.
+
+        Raises:
+            ArgumentError: No `keep_best` metric is set.
+        """
         if self.keep_best is None:
             raise ArgumentError("name the metric first: Checkpoints(..., keep_best='val_loss')")
         sign = 1 if self.mode == "min" else -1
@@ -124,12 +183,17 @@ class Checkpoints:
         return min(scored, key=scores.__getitem__, default=None)
 
     def listing(self) -> "list[Checkpoint]":
-        """The `step`, `metrics` and `path` of each checkpoint whose header is whole."""
+        """Describe the checkpoints in the folder, without reading their arrays.
+
+        Returns:
+            A record for each checkpoint, oldest first, with the attributes `step`, `metrics` and
+            `path`. Files with a damaged header are left out.
+        """
         headers = ((step, _info(path), path) for _, step, path in _files(self))
         return [Checkpoint(step, info["metrics"], path) for step, info, path in headers if info]
 
     def close(self) -> None:
-        """Give up the claim on the folder."""
+        """Give up the claim on the folder, so that another process can save there."""
         if self._lock:
             self._lock.release()
             self._lock = None

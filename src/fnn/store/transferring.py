@@ -15,7 +15,13 @@ from fnn.store.weights import load
 
 @dataclasses.dataclass(frozen=True)
 class TransferReport:
-    """The paths that were `loaded`, those `skipped` with the reason, and the source's `unused`."""
+    """What `fnn.transfer` did with each array. Print it for an overview.
+
+    Args:
+        loaded: The paths that were replaced.
+        skipped: The reason for each path that was not replaced.
+        unused: The source's paths that have no counterpart.
+    """
 
     loaded: list[str]
     skipped: dict[str, str]
@@ -30,13 +36,30 @@ class TransferReport:
 def transfer(
     source: Tree, like: Tree, *, only: Selector | None = None, take: str = "", under: str = ""
 ) -> tuple[Tree, TransferReport]:
-    """`like`, with each array replaced by the one of the same path and shape in `source`.
+    """Copy every array that fits from other weights into a tree, as for fine-tuning.
+
+    An array fits if it has the same path and shape, and either the same dtype or floats on both
+    sides. Floats are cast to the types of `like`. This resembles PyTorch's
+    `load_state_dict(strict=False)`, except that an array of another shape is skipped too.
 
     Args:
-        source: A tree, a file, or `Checkpoints`. Floats are cast to the types of `like`.
-        only: Selects the paths of `like` that may be replaced.
-        take: The part of `source` to read, such as "params" of a checkpoint.
-        under: The part of `like` to write, such as "backbone".
+        source: A tree of arrays, the path of a safetensors file, or an `fnn.Checkpoints`, whose
+            latest checkpoint is read.
+        like: The tree to fill, usually the fresh parameters of the new model. It is not changed.
+        only: Replace just the paths of `like` that this glob, or list of globs, picks, as in
+            `fnn.select`.
+        take: The path of the part of `source` to read, such as `"params"` in a checkpoint.
+        under: The path of the part of `like` to write, such as `"backbone"`.
+
+    Returns:
+        `(tree, report)`, where `tree` is a copy of `like` with the fitting arrays replaced. The
+        report can be printed. Its `loaded` lists the replaced paths, `skipped` maps each other path
+        of `like` to the reason, and `unused` lists the source's paths that `like` lacks.
+
+    Raises:
+        TreeError: No array fits at all.
+        FileError: The source's file is missing or damaged.
+        ArgumentError: A glob matches nothing.
 
     >>> old = fnn.nn.Linear(3, 2, bias=False).init(jax.random.key(0))
     >>> new = fnn.nn.Sequential(body=fnn.nn.Linear(3, 2)).init(jax.random.key(1))

@@ -11,9 +11,23 @@ from fnn.store import container
 
 
 def save(path: PathLike, tree: Tree, *, only: Selector | None = None) -> None:
-    """Write any pytree of arrays to one safetensors file, atomically and with a checksum.
+    """Write a tree of arrays, such as the parameters or a TrainState, to one safetensors file.
 
-    `only` is a selector; with it, just those paths are saved.
+    The file has a checksum, and is written atomically, so a failed save leaves any older file as it
+    was. Unlike `torch.save`, this pickles nothing. Read the file with `fnn.load`.
+
+    Args:
+        path: The local file to write. Missing folders are created, and an existing file is
+            replaced.
+        tree: Any pytree, which means arrays, numbers and random keys in nested dicts, lists, tuples
+            or other containers that JAX knows.
+        only: Save just the paths that this glob, or list of globs, picks, as in `fnn.select`.
+
+    Raises:
+        TreeError: The tree holds something that safetensors cannot store, such as a string, or the
+            call is inside `jax.jit` or another transform.
+        FileError: The file cannot be written.
+        ArgumentError: `path` is a URL, or a glob matches nothing.
 
     >>> fnn.save(folder / "w.safetensors", {"scale": jnp.ones(2)})
     >>> fnn.load(folder / "w.safetensors")
@@ -23,12 +37,31 @@ def save(path: PathLike, tree: Tree, *, only: Selector | None = None) -> None:
 
 
 def load(path: PathLike, *, like: Tree = None, only: Selector | None = None) -> Tree:
-    """Read a safetensors file. Loading runs no code, and a damaged file raises.
+    """Read a tree of arrays from a safetensors file. Loading runs no code from the file.
 
-    With `like`, the file must hold exactly the paths, shapes and dtypes of that tree, and the
-    result has its classes and shardings. Without, named tuples and dataclasses come back as dicts,
-    and another library's file as one flat dict. `only` is a selector: just those paths are read,
-    and the others keep their values from `like`.
+    To load weights that fit only in part, use `fnn.transfer`.
+
+    Args:
+        path: A local file that `fnn.save`, `fnn.Checkpoints` or another library wrote.
+        like: A template, such as fresh parameters or a TrainState. The file must hold exactly its
+            paths, shapes and dtypes.
+        only: Take just the paths that this glob, or list of globs, picks, as in `fnn.select`. The
+            other paths keep their values from `like`, or are left out if there is no `like`.
+
+    Returns:
+        The saved tree. With `like`, it has the container classes of `like`, and its arrays are
+        placed on devices in the same way. Without `like`, named tuples and dataclasses come back as
+        dicts, and another library's file comes back as one flat dict.
+
+    Raises:
+        FileError: The file is missing or damaged, or is not a safetensors file.
+        TreeError: The file does not fit `like`. The message lists every difference.
+        ArgumentError: `path` is a URL, or a glob matches nothing.
+
+    >>> fnn.save(folder / "w.safetensors", {"bias": jnp.ones(1), "scale": jnp.ones(1)})
+    >>> like = {"bias": jnp.zeros(1), "scale": jnp.zeros(1)}
+    >>> fnn.load(folder / "w.safetensors", like=like, only="scale")
+    {'bias': Array([0.], dtype=float32), 'scale': Array([1.], dtype=float32)}
     """
     return conform(container.read(path, like).tree, like, only, path)
 
