@@ -36,12 +36,29 @@ def evaluate(
     *,
     placement: Placement | None = None,
 ) -> dict[str, Any]:
-    """The exact mean of each of the objective's entries over `data`, in evaluation mode.
+    """Measure a model's loss and metrics over a dataset, in evaluation mode.
 
-    A `fnn.metrics.Tally` gives its value over all of `data`: a float, or an array.
+    The means are exact even if the batches differ in size. A model that draws random numbers in
+    evaluation mode, as a VAE does, gets the same sequence of keys each time.
 
-    `state` is a TrainState or `(params, buffers)`. A model that draws random numbers in evaluation,
-    as a VAE does, gets the same sequence of keys each time.
+    Args:
+        model: The plain model, as it was constructed.
+        objective: A function `objective(model, batch)` that returns a dict with a `"loss"` and any
+            metrics. It gets the bound model, which can be called directly, as in `model(x)`.
+            `fnn.supervised` makes one from a loss function.
+        state: The TrainState that `fnn.fit` returned, or the pair `(params, buffers)`.
+        data: Any iterable of batches, such as `fnn.data.Batches`.
+        placement: The devices over which each batch is split, from `fnn.parallel`.
+
+    Returns:
+        The mean of each of the objective's entries, as a Python float under the same name. An entry
+        that is an `fnn.metrics.Tally` gives its value over all of `data`, which is a float or a
+        NumPy array.
+
+    Raises:
+        ArgumentError: `state` is neither of the two forms, `data` has no batches, or the objective
+            returns no `"loss"`.
+        TreeError: The parameters or buffers do not fit the model.
 
     >>> model = fnn.nn.Linear(1, 1)
     >>> data = fnn.data.Batches((jnp.zeros((3, 1)), jnp.array([1.0, 1.0, 2.0])), 2)

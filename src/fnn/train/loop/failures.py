@@ -18,11 +18,47 @@ class _HandsBack(BaseException):
 
 
 class Diverged(_HandsBack, Error, FloatingPointError):
-    """A step gave NaN or infinity. `state` is the last good one, and `history` the rows so far."""
+    """Raised by `fnn.fit` and `fnn.iterate` when a step gives NaN or infinity.
+
+    The message names the step and the likely cause. It is an `fnn.Error` and a
+    `FloatingPointError`.
+
+    Attributes:
+        state: The last good state. With `donate=True`, it is that of the last checkpoint, or None
+            if there is none.
+        history: The rows up to that state.
+
+    >>> def step(x, batch):
+    ...     return x - 1, {"loss": jnp.log(x)}
+    >>> try:
+    ...     fnn.iterate(step, 2.0, [np.zeros(1)] * 4, progress=False)
+    ... except fnn.Diverged as error:
+    ...     print(error, error.state)
+    training diverged at step 2: 'loss' is -inf 0.0
+    """
 
 
 class Interrupted(_HandsBack, KeyboardInterrupt):
-    """Ctrl-C or SIGTERM stopped a run. It carries `state`, `history` and the `signal` number."""
+    """Raised by `fnn.fit` and `fnn.iterate` when Ctrl-C or SIGTERM stops a run.
+
+    A run with checkpoints is saved first. This is a `KeyboardInterrupt` and not an `fnn.Error`, so
+    `except Exception` does not catch it.
+
+    Attributes:
+        state: The last good state, from which training can go on. It is None if `donate=True` has
+            used it up and there is no checkpoint.
+        history: The rows up to that state.
+        signal: The number of the signal, such as `signal.SIGINT`.
+
+    >>> def press_ctrl_c(run):
+    ...     raise KeyboardInterrupt
+    >>> step, data = lambda count, batch: (count + 1, {}), [np.zeros(1)] * 2
+    >>> try:
+    ...     fnn.iterate(step, 0, data, epochs=5, callbacks=[press_ctrl_c], progress=False)
+    ... except fnn.Interrupted as error:
+    ...     print(error.state, len(error.history))
+    2 1
+    """
 
     signal: int
 

@@ -37,35 +37,54 @@ def iterate(
     placement: Placement | None = None,
     donate: bool = False,
 ) -> tuple[S, History]:
-    """Run `state, metrics = step(state, batch)` over `data`, with all that `fit` offers.
+    """Run a training step of your own over data, with the callbacks and checkpoints of `fnn.fit`.
 
-    Returns the last state and the history.
+    Use it where one model, one loss and one optimizer are not enough, as for a GAN. The run is
+    recorded in a history, which gets a *row* of metrics after each epoch, or every `validate_every`
+    steps. Any exception that ends the run carries the last good state as `.state`, and the rows so
+    far as `.history`.
 
     Args:
-        step: Any pure function, which is compiled here. Its metrics are a dict, and are averaged as
-            an objective's entries are: a scalar counts by the size of its batch. One with "loss" in
-            its name must stay finite.
-        state: Any pytree of arrays and numbers; it stays usable. If it has an integer `step`, the
-            steps are counted from there.
+        step: A function `step(state, batch)` that returns `(state, metrics)`. It is compiled here,
+            so it must be pure, with no effect besides its result. `metrics` is a dict whose entries
+            are averaged as an objective's are, so a scalar counts by the size of its batch. An
+            entry with "loss" in its name must stay finite.
+        state: The state to start from, as any pytree (nested containers) of arrays and numbers. It
+            stays usable unless `donate` is set. If it has an integer `step`, the steps are counted
+            from there.
         data: Any iterable of batches. `fnn.data.Batches` is the fastest.
-        epochs: Whole passes over `data`, counted from `state`. One, unless `max_steps` is given.
-        max_steps: A budget of steps, counted from `state`. They take the batches that would have
-            come next in the call that gave `state`.
-        validate: Gives a dict of numbers for each row of the history, where their names begin
-            with `val_`. It is plain Python, and may call `fnn.evaluate`.
-        validate_every: Have a row at each multiple of so many steps, instead of after each epoch.
-        callbacks: Functions of the `Run`, called after each row. See also `Every`.
-        checkpoints: Saved after each row, or else every `checkpoint_every` steps, and on stopping
-            or failing. If the folder has a checkpoint, the run goes on from there, bit for bit.
-        progress: Show the rows, the rate and the time left.
+        epochs: The number of whole passes over `data`, counted from `state`. The default is one, or
+            no limit if `max_steps` is given.
+        max_steps: The most steps to take, counted from `state`. If an earlier call returned
+            `state`, the steps go on with the batches that would have come next in that call.
+        validate: A function `validate(state)` that returns a dict of numbers for each row, where
+            their names get the prefix `val_`. It runs as plain Python, and may call `fnn.evaluate`.
+        validate_every: Add a row at each multiple of this many steps, instead of after each epoch.
+            It applies without `validate` too.
+        callbacks: Functions that are called with an `fnn.Run` after each row. Wrap one in
+            `fnn.Every` to have it called by steps instead.
+        checkpoints: A folder or an `fnn.Checkpoints`. The run is saved there after each row, and
+            when it stops or fails. If the folder has a checkpoint already, the run resumes from it,
+            bit for bit.
+        checkpoint_every: Save at each multiple of this many steps, instead of after each row. With
+            `keep_best`, the run is saved after each row as well.
+        progress: Show the rows, the speed and the time left.
         placement: The devices to run on, from `fnn.parallel`. Each batch is split over them.
-        donate: Hold one copy of the state instead of two. `state`, and each `run.state`, is then
-            used up by the next step, and a NaN falls back on the last checkpoint.
+        donate: Let each step reuse the memory of the state before it, so that one copy is held
+            instead of two. `state`, and each `run.state` in a callback, then cannot be used after
+            the next step, and a run that diverges falls back on its last checkpoint.
+
+    Returns:
+        `(state, history)`, the last state and the rows of metrics.
 
     Raises:
         Diverged: A loss, or a part of the state, became NaN or infinite.
-        Interrupted: Ctrl-C or SIGTERM arrived. These, and any other exception from the run, carry
-            the last good `.state` and the `.history`.
+        Interrupted: Ctrl-C or SIGTERM arrived.
+        ArgumentError: An option is invalid, `step` or `validate` returns something else than
+            described, `data` is empty or is a generator that would be needed twice, or the
+            checkpoint was saved with other data settings.
+        TreeError: The checkpoint to resume from does not fit `state`.
+        FileError: The checkpoints cannot be read or written, or another process is saving there.
 
     >>> def step(mean, batch):
     ...     return mean + 0.5 * (batch.mean() - mean), {"loss": (batch - mean) ** 2}

@@ -36,22 +36,32 @@ def predict_batches(
     fn: Callable[[Any, Any], Any] | None = None,
     placement: Placement | None = None,
 ) -> Any:
-    """The outputs of `model` in evaluation mode, joined along their first axis, as NumPy arrays.
+    """Compute a model's outputs for a whole dataset, in evaluation mode.
 
-    The device holds two batches and their outputs at a time, however long the data is.
+    The model is compiled for you. The device holds only two batches and their outputs at a time,
+    however long the data is.
 
     Args:
-        model, params, buffers: As for `fnn.predict`.
-        batches: Any iterable. Each item is the model's one argument.
+        model: The plain model, as it was constructed.
+        params, buffers: The model's arrays, such as `state.params` and `state.buffers`. `buffers`
+            is `{}` for a model without any.
+        batches: Any iterable, each item of which is passed to the model as its one argument.
+            `fnn.data.Batches` with `shuffle` or `drop_last` gives a warning, because the outputs
+            would not match the rows of the data.
         fn: Called as `fn(bound_model, batch)` in place of the model. For batches of
-            `(inputs, targets)`, it is `lambda model, batch: model(batch[0])`.
-        placement: Split each batch over its devices. In a cluster, every process gets all outputs.
+            `(inputs, targets)`, pass `lambda model, batch: model(batch[0])`.
+        placement: The devices over which each batch is split, from `fnn.parallel`. In a cluster,
+            every process gets all outputs.
 
     Returns:
-        An array, or a tree of them if the model returns a tree.
+        The outputs joined along their first axis, as a NumPy array of shape `(examples, ...)`. If
+        the model returns a tuple or dict of arrays, the result has the same structure.
 
     Raises:
-        ShapeError: An output lacks a row for each example, or its other axes change.
+        ShapeError: An output lacks a row for each example, or its other axes change between
+            batches.
+        ArgumentError: `batches` is empty, or is not an iterable of batches.
+        TreeError: `params` or `buffers` does not fit the model.
 
     >>> model = fnn.nn.Linear(3, 2)
     >>> batches = fnn.data.Batches(np.ones((10, 3)), 4)

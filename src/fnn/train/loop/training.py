@@ -55,35 +55,70 @@ def fit(
     donate: bool = False,
     norms: bool | Selector = False,
 ) -> tuple[TrainState, History]:
-    """Train with the step of `make_step`, and return the last state and the history.
+    """Train a model, with optional validation, callbacks and checkpoints.
+
+    Each step computes the gradient of the objective's loss on one batch, and applies the optimizer,
+    as the step of `fnn.make_step` does. The steps are compiled for you. The model, the objective
+    and the optimizer are read anew at each call of `fit`, so changes to them take effect.
+
+    The run is recorded in a history, which gets a *row* of metrics after each epoch, or every
+    `validate_every` steps. Any exception that ends the run carries the last good state as `.state`,
+    and the rows so far as `.history`.
 
     Args:
-        model, objective, optimizer: As for `make_step`. They are read anew at each call.
+        model: The plain model, as it was constructed.
+        objective: A function `objective(model, batch)` that returns a dict with a `"loss"` and any
+            metrics, each of which is averaged. It gets the bound model, which can be called
+            directly, as in `model(x)`. `fnn.supervised` makes one from a loss function.
+        optimizer: An optax optimizer, such as `optax.adam(1e-3)`.
         data: Any iterable of batches. `fnn.data.Batches` is the fastest, since many of its steps
-            run in one dispatch.
-        epochs: Whole passes over `data`, counted from `state`. One, unless `max_steps` is given.
-        max_steps: A budget of steps, counted from `state`. They take the batches that would have
-            come next in the call that gave `state`.
-        validation: Batches to evaluate on for each row of the history.
-        validate_every: Have a row at each multiple of so many steps, instead of after each epoch.
-        state: Where to start; it stays usable. By default, a fresh state from `seed`.
-        progress: Show the rows, the rate and the time left.
-        callbacks: Functions of the `Run`, called after each row. See also `Every`.
-        checkpoints: Saved after each row, or else every `checkpoint_every` steps, and on stopping
-            or failing. If the folder has a checkpoint, the run goes on from there, bit for bit.
-            The folder keeps what it was last told to, or else the last five.
-        wrt, reduction, microbatches, gate: See `compute_gradients`. The history holds means.
+            run in one call to the device.
+        epochs: The number of whole passes over `data`, counted from `state`. The default is one, or
+            no limit if `max_steps` is given.
+        max_steps: The most steps to take, counted from `state`. If an earlier call returned
+            `state`, the steps go on with the batches that would have come next in that call.
+        validation: Batches to evaluate for each row. Their metrics get the prefix `val_`.
+        validate_every: Add a row at each multiple of this many steps, instead of after each epoch.
+            It applies without `validation` too.
+        state: The state to start from, which stays usable unless `donate` is set. To start from
+            given parameters, make one with `fnn.TrainState.create`. By default, it is a fresh one.
+        seed: Determines the fresh state's parameters and its random numbers, such as dropout masks.
+            It is ignored if `state` is given, and does not affect the order of the data.
+        progress: Show the rows, the speed and the time left.
+        callbacks: Functions that are called with an `fnn.Run` after each row. Wrap one in
+            `fnn.Every` to have it called by steps instead.
+        checkpoints: A folder or an `fnn.Checkpoints`. The run is saved there after each row, and
+            when it stops or fails. If the folder has a checkpoint already, the run resumes from it,
+            bit for bit. The folder keeps as many checkpoints as it was last told to, or else five.
+        checkpoint_every: Save at each multiple of this many steps, instead of after each row. With
+            `keep_best`, the run is saved after each row as well.
+        wrt: Train only the parameters that this glob, or list of globs, picks, as in `fnn.select`.
+        reduction: Whether the gradient is that of the `"mean"` or of the `"sum"` of the loss's
+            elements. The history holds means in both cases.
+        microbatches: Accumulate each gradient over this many parts of the batch, to save memory.
+            BatchNorm, or a contrastive loss, then sees each part on its own.
+        gate: Have the compiler finish the gradients of each layer (`"layer"`), or all of them
+            (`"graph"`), before it uses any. This orders the work and changes no value.
         placement: The devices to train on, from `fnn.parallel`. In a cluster, every process makes
             the same call, with the same data.
-        donate: Hold one copy of the state instead of two. `state`, and each `run.state`, is then
-            used up by the next step, and a NaN falls back on the last checkpoint.
-        norms: Add the norms of gradients, updates and parameters to the history: overall if True,
-            and also for each layer that a selector picks. See `make_step`.
+        donate: Let each step reuse the memory of the state before it, so that one copy is held
+            instead of two. `state`, and each `run.state` in a callback, then cannot be used after
+            the next step, and a run that diverges falls back on its last checkpoint.
+        norms: If True, add `grad_norm`, `update_norm` and `param_norm` to the history, as
+            `fnn.make_step` defines them. A selector also adds them for each layer that it picks.
+
+    Returns:
+        `(state, history)`. The state is the last one, and has the trained `params` and `buffers`.
+        The history's training metrics are means over the steps since the row before.
 
     Raises:
         Diverged: A step gave NaN or infinity.
-        Interrupted: Ctrl-C or SIGTERM arrived. These, and any other exception from the run, carry
-            the last good `.state` and the `.history`.
+        Interrupted: Ctrl-C or SIGTERM arrived.
+        ArgumentError: An option is invalid, the objective returns no `"loss"`, `data` is empty or
+            is a generator that would be needed twice, or the checkpoint was saved with other data
+            settings.
+        TreeError: `state`, or the checkpoint to resume from, does not fit the model.
+        FileError: The checkpoints cannot be read or written, or another process is saving there.
 
     >>> x = jnp.linspace(-1, 1, 64)[:, None]
     >>> data = fnn.data.Batches((x, 3 * x + 1), 16, shuffle=True)

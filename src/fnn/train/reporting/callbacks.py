@@ -16,9 +16,24 @@ Callback: TypeAlias = Callable[[Run], object]
 
 @dataclasses.dataclass(frozen=True)
 class Every:
-    """Has the loop call `callback` at each multiple of `steps`, instead of after each row.
+    """Have `fnn.fit` or `fnn.iterate` call a callback every so many steps.
 
-    >>> callbacks = [fnn.Every(100, lambda run: print(run.step, run.metrics))]
+    Without this wrapper, a callback is called after each row of the history, which by default means
+    after each epoch.
+
+    Args:
+        steps: The callback is called whenever the global step is a multiple of this.
+        callback: A function of the `fnn.Run`. Between two rows, `run.metrics` holds the training
+            metrics since the last row, and no validation.
+
+    Raises:
+        ArgumentError: `steps` is not a positive integer, or `callback` cannot be called.
+
+    >>> step, data = lambda count, batch: (count + 1, {}), [np.zeros(1)] * 5
+    >>> report = fnn.Every(2, lambda run: print(run.step))
+    >>> _ = fnn.iterate(step, 0, data, callbacks=[report], progress=False)
+    2
+    4
     """
 
     steps: int
@@ -29,11 +44,20 @@ class Every:
         check_callback(self.callback)
 
     def before_steps(self, run: Run) -> None:
-        """Passes the call on, if `callback` has such a method."""
+        """Call the `before_steps` method of `callback`, if it has one.
+
+        Args:
+            run: The run that is about to start or resume. The loop passes it.
+        """
         if hasattr(self.callback, "before_steps"):
             self._pass_on(self.callback.before_steps, run)
 
     def __call__(self, run: Run) -> None:
+        """Call `callback`, with `run.period` set to `steps`. The loop decides when this is due.
+
+        Args:
+            run: The run in progress.
+        """
         self._pass_on(self.callback, run)
 
     def _pass_on(self, callback: Callback, run: Run) -> None:
@@ -46,14 +70,30 @@ class Every:
 
 @dataclasses.dataclass(frozen=True)
 class EarlyStopping:
-    """Stops once `metric` has not improved by more than `min_delta`, `patience` times in a row.
+    """A callback that stops training once a metric has stopped improving.
 
-    It judges each row of the history: each epoch, or each `validate_every` steps. Inside `Every`,
-    it judges a training metric by its mean since the last call, or a Tally by its value since the
-    last row. The run returns the last state. To get the best one, use
-    `Checkpoints(keep_best=...)`.
+    It judges each row of the history, which means each epoch, or each `validate_every` steps.
+    Inside `fnn.Every`, it judges a training metric by its mean since the last call, and an
+    `fnn.metrics.Tally` by its value since the last row.
 
-    >>> callbacks = [fnn.EarlyStopping("val_accuracy", patience=2, mode="max")]
+    The stopped run returns its last state, not its best. To get the best one, train with
+    `fnn.Checkpoints(..., keep_best=metric)`.
+
+    Args:
+        metric: The column of the history to follow.
+        patience: The run stops after this many judgments in a row without an improvement.
+        min_delta: A value is an improvement only if it beats the best so far by more than this.
+        mode: `"min"` if a lower metric is better, and `"max"` if a higher one is.
+
+    Raises:
+        ArgumentError: `patience` is below 1, `min_delta` is negative, `mode` is unknown, or
+            `metric` names an accuracy while `mode` is `"min"`.
+
+    >>> step, data = lambda state, batch: (state, {"loss": 1.0}), [np.zeros(1)]
+    >>> stop = fnn.EarlyStopping("loss", patience=2)
+    >>> _, history = fnn.iterate(step, 0, data, epochs=10, callbacks=[stop], progress=False)
+    >>> history["epoch"]
+    [1, 2, 3]
     """
 
     metric: str = "val_loss"
@@ -68,13 +108,28 @@ class EarlyStopping:
         check_direction(self.metric, self.mode)
 
     def before_steps(self, run: Run) -> None:
-        """Checks the metric's name, and keeps a resumed run stopped if it had stopped."""
+        """Check the metric's name, and keep a resumed run stopped if it had stopped.
+
+        Args:
+            run: The run that is about to start or resume. The loop passes it.
+
+        Raises:
+            ArgumentError: The history will have no column named `metric`.
+        """
         run.require(self.metric, "stop on")
         if self._key(run) not in run.memory:
             self._take(run, [row.get(self.metric) for row in run.history])
         self._decide(run)
 
     def __call__(self, run: Run) -> None:
+        """Judge the metric's new values, and stop the run if the patience is used up.
+
+        Args:
+            run: The run in progress. The count is kept in its `memory`, and so survives a resume.
+
+        Raises:
+            ArgumentError: The history lacks `metric`, or it is a table and not one number.
+        """
         memory = self._memory(run)
         if self.metric in run.totals and "step" not in run.metrics:  # between two rows
             total, weight = map(operator.sub, run.totals[self.metric], memory["totals"])

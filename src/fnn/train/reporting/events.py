@@ -14,10 +14,21 @@ from fnn.train.reporting.run import Run
 
 
 class TensorBoard:
-    """A callback that writes the metrics as events in `directory`.
+    """A callback that writes a run's metrics for TensorBoard, after each row of the history.
 
-    It needs the `tensorboard` extra. Wrap it in `fnn.Every` to write by steps. In a cluster, the
-    first process writes.
+    Wrap it in `fnn.Every` to write by steps instead. In a cluster, only the first process writes.
+
+    Args:
+        directory: The local folder to give to `tensorboard --logdir`. The first write creates it.
+
+    Raises:
+        ExtraError: The `tensorboard` extra is not installed.
+        ArgumentError: `directory` is a URL.
+
+    >>> step, data = lambda state, batch: (state, {"loss": 1.0}), [np.zeros(1)]
+    >>> _ = fnn.iterate(step, 0, data, callbacks=[fnn.TensorBoard(folder)], progress=False)
+    >>> len([*folder.glob("events.out.tfevents.*")])
+    1
     """
 
     def __init__(self, directory: PathLike) -> None:
@@ -28,6 +39,12 @@ class TensorBoard:
         self._path = local(directory).absolute() / name
 
     def __call__(self, run: Run) -> None:
+        """Append the current metrics to the event file, at the run's global step.
+
+        Args:
+            run: The run in progress. Tables among its metrics, such as a confusion matrix, are left
+                out.
+        """
         if jax.process_index():
             return
         events: list[dict[str, Any]] = []

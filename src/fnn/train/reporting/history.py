@@ -9,10 +9,21 @@ _BY_LAYER = "grad_norm/", "update_norm/", "param_norm/"
 
 
 class History(Sequence[dict[str, float]]):
-    """A row for each epoch, with `epoch` (from 1), `step`, the metrics, and `val_` metrics.
+    """The metrics of a training run, as `fnn.fit` and `fnn.iterate` return them.
 
-    With `validate_every`, there is a row every so many steps instead. An integer picks a row, and a
-    name picks a column, from the rows that have it.
+    It is a sequence of *rows*, one for each epoch, or one every `validate_every` steps. A row is a
+    dict with the `epoch` (counted from 1), the `step`, the training metrics since the row before,
+    and the validation metrics, whose names begin with `val_`. A run that ends between two rows
+    gets a last row for its remaining steps.
+
+    An integer index picks a row, and a slice gives a shorter History. A name picks a column, as a
+    list of the values in the rows that have it.
+
+    Args:
+        rows: The dicts to hold, oldest first.
+
+    Raises:
+        KeyError: A column is asked for that none of the rows has.
 
     >>> history = fnn.History([{"epoch": 1, "loss": 0.5}, {"epoch": 2, "loss": 0.25}])
     >>> history[-1]["loss"], history["loss"]
@@ -37,9 +48,19 @@ class History(Sequence[dict[str, float]]):
         return History(self._rows[index]) if isinstance(index, slice) else self._rows[index]
 
     def plot(self, *names: str) -> Any:
-        """A Matplotlib figure with a panel for each metric, or for those named.
+        """Draw the learning curves, with a metric and its `val_` counterpart in the same panel.
 
-        A notebook shows it, and `.savefig(path)` writes it. It needs the `plot` extra.
+        Args:
+            *names: The metrics to draw, such as `"loss"`. By default, every metric that is a single
+                number is drawn, except for a constant learning rate.
+
+        Returns:
+            A Matplotlib figure. A notebook shows it, and its `savefig(path)` writes it to a file.
+
+        Raises:
+            ExtraError: Matplotlib, from the `plot` extra, is not installed.
+            ArgumentError: The history is empty, or a name is unknown or is that of a table, such as
+                a confusion matrix.
         """
         import_extra("matplotlib", "plot", "plotting")
         from fnn.train.reporting.plotting import curves

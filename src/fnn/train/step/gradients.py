@@ -38,17 +38,41 @@ def compute_gradients(
     gate: Gate = "none",
     placement: Placement | None = None,
 ) -> tuple[Params, TrainState, Metrics]:
-    """The gradients of the loss, `state` with its new buffers, and the metrics.
+    """Compute the gradients of an objective's loss on one batch, in training mode.
+
+    This is the first half of a training step, like PyTorch's forward pass and `loss.backward()`.
+    `fnn.apply_gradients` is the second half. Both are pure functions, which you can call inside a
+    step of your own and compile with `jax.jit`.
 
     Args:
-        wrt: Selects the parameters that get a gradient. The others get None.
-        reduction: Whether the loss is the mean or the sum of its elements.
-        microbatches: Accumulate over this many even parts of the batch, to save memory. The
-            result is that of the whole batch, unless examples depend on each other: BatchNorm, or
-            a contrastive loss, sees each part on its own. Dropout draws other masks.
-        gate: Have XLA finish the gradients of each layer, or all of them, before it uses any.
-            This orders the work and changes no value.
-        placement: Split the batch over its devices. See `fnn.parallel`.
+        model: The plain model, as it was constructed.
+        objective: A function `objective(model, batch)` that returns a dict with a `"loss"` and any
+            metrics. It gets the bound model, which can be called directly, as in `model(x)`.
+            `fnn.supervised` makes one from a loss function.
+        state: Provides the parameters, the buffers and the random key. The random numbers depend on
+            `state.step`, so two calls at the same step draw the same ones.
+        batch: The arrays to pass to `objective`, with the examples on their first axis.
+        wrt: Differentiate only with respect to the parameters that this glob, or list of globs,
+            picks, as in `fnn.select`. By default, all get a gradient.
+        reduction: Whether the loss is the `"mean"` or the `"sum"` of its elements.
+        microbatches: Accumulate over this many nearly equal parts of the batch, to save memory. The
+            result is that of the whole batch, unless the examples depend on each other. BatchNorm,
+            or a contrastive loss, sees each part on its own. Dropout draws other masks.
+        gate: Have the compiler finish the gradients of each layer (`"layer"`), or all of them
+            (`"graph"`), before it uses any. This orders the work and changes no value.
+        placement: The devices over which the batch is split, from `fnn.parallel`.
+
+    Returns:
+        `(grads, state, metrics)`. `grads` has the structure and shapes of the parameters, with None
+        for those outside `wrt`. `state` has the updated buffers and is otherwise unchanged.
+        `metrics` has a scalar for each of the objective's entries, which is its mean, or its sum
+        for a summed loss. An `fnn.metrics.Tally` is returned as a Tally.
+
+    Raises:
+        ArgumentError: An option is invalid, the objective returns no `"loss"`, or `reduction="sum"`
+            meets a loss that is already one number.
+        TreeError: `state` does not fit the model.
+        ShapeError: With `microbatches`, the arrays of the batch differ in their number of rows.
 
     >>> model, optimizer = fnn.nn.Linear(1, 1), optax.sgd(0.1)
     >>> state = fnn.TrainState.create(model, optimizer, jax.random.key(0))
@@ -57,7 +81,6 @@ def compute_gradients(
     >>> grads, state, metrics = fnn.compute_gradients(model, objective, state, batch, wrt="bias")
     >>> grads
     {'bias': Array([-2.], dtype=float32), 'weight': None}
-    >>> state = fnn.apply_gradients(optimizer, state, grads)
     """
     gradient = Gradient(model, objective, wrt, reduction, microbatches, gate, placement)
     grads, buffers, totals = gradient(state, batch)

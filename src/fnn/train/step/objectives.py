@@ -38,9 +38,31 @@ class _Supervised:
 
 
 def supervised(loss: Measure, /, **metrics: Measure) -> Objective:
-    """The objective for batches of `(inputs, targets)`. Each measure gets `(outputs, targets)`.
+    """Make the objective for batches of `(inputs, targets)` from a loss and any metrics.
+
+    The objective computes `outputs = model(inputs)`, and calls the loss and each metric with
+    `(outputs, targets)`. If those two differ only by a last axis of size 1, as `(N, 1)` and `(N,)`
+    do, they are first given the same shape, so that they cannot broadcast to `(N, N)`. For a model
+    with several arguments, write the objective yourself.
+
+    Args:
+        loss: The function to minimize, such as `fnn.losses.cross_entropy`. It may return a value
+            for each example, a scalar or an `fnn.Weighted`, and the training step takes the mean.
+        **metrics: Further functions to report, each under the name of its keyword. These may also
+            return an `fnn.metrics.Tally`.
+
+    Returns:
+        A function `objective(model, batch)` for `fnn.fit`, `fnn.evaluate` and `fnn.make_step`. It
+        returns a dict with the `"loss"` and each metric.
+
+    Raises:
+        ArgumentError: A metric is named `loss`. The objective raises it for a batch that is not a
+            tuple or list of two items.
 
     >>> objective = fnn.supervised(fnn.losses.cross_entropy, accuracy=fnn.metrics.accuracy)
+    >>> batch = jnp.array([[2.0, 0.0], [2.0, 0.0]]), jnp.array([0, 1])
+    >>> fnn.evaluate(fnn.nn.Identity(), objective, ({}, {}), [batch])["accuracy"]
+    0.5
     """
     if "loss" in metrics:
         raise ArgumentError("a metric cannot be named 'loss'")

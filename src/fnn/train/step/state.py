@@ -29,7 +29,20 @@ from fnn.train.step import loss_scaling, programs
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
 class TrainState:
-    """An immutable pytree. `step` counts updates; each draws from `key` folded with `step`.
+    """Everything that changes during training, which PyTorch keeps in the model and optimizer.
+
+    Make one with `create`, or get one from `fnn.fit`. It is an immutable pytree (a container of
+    arrays that JAX can look into), so it can pass through `jax.jit` and be saved with `fnn.save`.
+    Each training step returns a new one.
+
+    Args:
+        step: The number of training steps so far, as an integer scalar.
+        params: The trained arrays, laid out as `model.init` returns them.
+        buffers: The model's arrays that are not trained, such as running statistics.
+        opt_state: The optax optimizer's state, such as Adam's moments. For a model that computes in
+            float16, it also holds the loss scale.
+        key: The random key of the run. It stays the same, and each step derives its own key from
+            this one and `step`.
 
     >>> state = fnn.TrainState.create(fnn.nn.Linear(13, 1), optax.sgd(0.1), jax.random.key(0))
     >>> state
@@ -53,12 +66,27 @@ class TrainState:
         buffers: Buffers | None = None,
         placement: Placement | None = None,
     ) -> Self:
-        """The state at step 0, with `model.init(key)` unless `params` are given.
+        """Make the state at step 0, with fresh or given parameters.
 
-        `buffers` are `model.init_buffers(key)` unless given. It warns if given `params` so meet
-        fresh statistics in a layer that `fnn.evaluating` holds, where they would never be learned.
+        Args:
+            model: The plain model, as it was constructed.
+            optimizer: The optax optimizer that will train this state, such as `optax.adam(1e-3)`.
+            key: A random key, such as `jax.random.key(0)`. It determines the fresh arrays and the
+                random numbers of training, such as dropout masks.
+            params: The parameters to start from. The default is `model.init(key)`.
+            buffers: The buffers to start from. The default is `model.init_buffers(key)`. If only
+                `params` is given, there is a warning when a buffer is random, or is in a layer that
+                `fnn.evaluating` holds, where its statistics would never be learned.
+            placement: The devices to put the state on, from `fnn.parallel`. Each device computes
+                only its own parts.
 
-        With a `placement`, each device computes only its own parts.
+        Returns:
+            A state with those arrays and a fresh optimizer state.
+
+        Raises:
+            ArgumentError: `optimizer` is not an optax optimizer, or `key` is not a single random
+                key.
+            TreeError: `params` or `buffers` has missing, extra or misshapen arrays.
         """
         if placement is not None:
 
@@ -89,7 +117,17 @@ class TrainState:
         return cls(jnp.int32(0), params, buffers, opt_state, fold(check_key(key), "/train"))
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with some fields changed."""
+        """Make a copy with some fields changed, as in `state.replace(params=averaged)`.
+
+        Args:
+            **changes: The new values, by the names of their fields. They are not checked.
+
+        Returns:
+            A new state, which shares its other fields with this one.
+
+        Raises:
+            TypeError: A name is not that of a field.
+        """
         return dataclasses.replace(self, **changes)
 
     def __repr__(self) -> str:

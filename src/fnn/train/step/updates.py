@@ -46,17 +46,41 @@ def make_step(
     placement: Placement | None = None,
     norms: bool | Selector = False,
 ) -> Callable[[TrainState, Any], tuple[TrainState, Metrics]]:
-    """The pure function `step(state, batch) -> (state, metrics)`, for you to `jax.jit`.
+    """Make the function that takes one training step, for use in a loop of your own.
 
-    It is `compute_gradients`, which explains the options, and then `apply_gradients`. The metrics
-    are the means of the objective's entries, before the update. One that is no mean comes as its
-    `fnn.metrics.Tally`.
+    The step does what `fnn.compute_gradients` and then `fnn.apply_gradients` do. It is pure and is
+    not yet compiled, so wrap it in `jax.jit`.
 
-    With `norms=True` they include `grad_norm`, `update_norm` and `param_norm`: the Euclidean norms
-    of the gradient before any clipping, of the change, and of the values before it. They are over
-    the arrays whose gradient the optimizer reads, so `freeze` goes outside `apply_if_finite` or
-    `MultiSteps`, which read all. A selector adds them for each layer that it picks, as in
-    `grad_norm/head`, and for each copy of a layer in a `Repeat`, as in `grad_norm/blocks/0`.
+    Args:
+        model: The plain model, as it was constructed.
+        objective: A function `objective(model, batch)` that returns a dict with a `"loss"` and any
+            metrics. It gets the bound model, which can be called directly, as in `model(x)`.
+            `fnn.supervised` makes one from a loss function.
+        optimizer: The optax optimizer with which the TrainState was created.
+        wrt: Train only the parameters that this glob, or list of globs, picks, as in `fnn.select`.
+        reduction: Whether the loss is the `"mean"` or the `"sum"` of its elements.
+        microbatches: Accumulate the gradient over this many parts of the batch, to save memory.
+            BatchNorm, or a contrastive loss, then sees each part on its own.
+        gate: Have the compiler finish the gradients of each layer (`"layer"`), or all of them
+            (`"graph"`), before it uses any. This orders the work and changes no value.
+        placement: The devices over which each batch is split, from `fnn.parallel`.
+        norms: If True, add three Euclidean norms to the metrics. `grad_norm` is that of the
+            gradient before any clipping, `update_norm` that of the change, and `param_norm` that of
+            the parameters before the change. A selector also adds them for each layer that it
+            picks, as in `grad_norm/head`, and for each copy in an `fnn.nn.Repeat`, as in
+            `grad_norm/blocks/0`. The norms cover the arrays whose gradient the optimizer reads.
+            `optax.apply_if_finite` and `optax.MultiSteps` read all, so put `fnn.optim.freeze`
+            outside them to keep frozen arrays out.
+
+    Returns:
+        A function `step(state, batch)` that returns `(state, metrics)`. The metrics are measured
+        before the update. Each is the scalar mean of one of the objective's entries, or the sum for
+        a summed loss. An `fnn.metrics.Tally` is returned as a Tally.
+
+    Raises:
+        ArgumentError: An option is invalid. The step raises it if the objective returns no
+            `"loss"`, or if the optimizer is lookahead or DP-SGD, which need a step of your own.
+        TreeError: The step is given a state that does not fit the model.
 
     >>> model, optimizer = fnn.nn.Linear(1, 1), optax.sgd(0.1)
     >>> step = jax.jit(fnn.make_step(model, fnn.supervised(fnn.losses.squared_error), optimizer))
@@ -77,9 +101,28 @@ def make_step(
 def apply_gradients(
     optimizer: optax.GradientTransformation, state: TrainState, grads: Params, **extra: Any
 ) -> TrainState:
-    """Update the parameters and count the step. A parameter whose gradient is None stays as it is.
+    """Update the parameters with an optimizer and count the step, like `optimizer.step()`.
 
-    `extra` goes to the optimizer, with `grad`. L-BFGS, for one, needs `value` and `value_fn`.
+    For a model that computes in float16, gradients that have overflowed leave the parameters as
+    they are and halve the loss scale. That step is still counted.
+
+    Args:
+        optimizer: The optax optimizer with which `state` was created.
+        state: The state to update, usually the one that `fnn.compute_gradients` returned. It is not
+            changed.
+        grads: The gradients, with the structure and shapes of `state.params`. A parameter whose
+            gradient is None stays as it is.
+        **extra: Keywords for the optimizer's `update`, which is also offered the gradients as
+            `grad`. L-BFGS, for example, needs `value` and `value_fn`.
+
+    Returns:
+        A new state with the updated `params` and `opt_state`, and with `step` increased by one.
+
+    >>> optimizer = optax.sgd(0.5)
+    >>> state = fnn.TrainState.create(fnn.nn.Linear(1, 1), optimizer, jax.random.key(0))
+    >>> state = fnn.apply_gradients(optimizer, state, {"bias": jnp.ones(1), "weight": None})
+    >>> int(state.step), state.params["bias"]
+    (1, Array([-0.5], dtype=float32))
     """
     if loss_scaling.is_scaled(state.opt_state):
         bare = state.replace(opt_state=state.opt_state.inner)
