@@ -120,7 +120,9 @@ class Head {
              {weights(), row_});
     for (Index query = block.first; query < block.last; ++query) {
       float* row = weights(query - block.first);
-      const Index seen = a_.causal ? query + 1 : keys;
+      const Index reach = a_.window == 0 ? std::max(a_.queries, a_.keys) : a_.window;
+      const Index seen = a_.causal ? query + 1 : std::min(keys, query + reach);
+      std::fill(row, row + std::max<Index>(0, query + 1 - reach), kHidden);
       std::fill(row + seen, row + padded(seen), kHidden);
       hide(a_.allowed, example_, head, query, seen, kHidden, row);
       softmax(row, padded(seen), scale());

@@ -211,12 +211,15 @@ struct Heads {
 
   explicit Heads(const Call& call) : q(call.shape(0, 4)), k(call.shape(1, 4)) {
     const bool causal = call.setting(0, 0, 1) == 1;
-    require(q[0] == k[0] && q[3] == k[3] && q[2] % k[2] == 0 && (!causal || q[1] == k[1]),
+    const Index window = call.setting(3, 0);
+    const bool aligned = q[1] == k[1] || (!causal && window == 0);
+    require(q[0] == k[0] && q[3] == k[3] && q[2] % k[2] == 0 && aligned,
             "the queries do not fit the keys");
     attention = {q[0], q[1], k[1], q[2], k[2], q[3], causal, mask(call, 0), mask(call, 1)};
     attention.q = call.floats(0, q);
     attention.k = call.floats(1, k);
     attention.v = call.floats(2, k);
+    attention.window = window;
   }
 
   Mask mask(const Call& call, std::size_t which) const {

@@ -87,6 +87,7 @@ struct Attention {
   bool causal = false;
   Mask allowed, kept;  // before the softmax, and after it
   const float *q = nullptr, *k = nullptr, *v = nullptr;
+  Index window = 0;  // unless it is 0, a query sees only keys that are fewer places from it
 };
 
 void attend(const Threads& threads, const Attention& attention, float* y);

@@ -85,7 +85,7 @@ def test_attention_gives_its_weights_and_takes_a_bias_and_a_cached_context():
     def both(layer):
         hidden = jnp.where(options["key_mask"][..., None], context, jnp.nan)
         cached = layer.cache_context(hidden, key_mask=options["key_mask"])
-        return layer.weights(x, hidden, **options), layer(x, cached, **options)
+        return layer.attention_weights(x, hidden, **options), layer(x, cached, **options)
 
     got = jax.jit(lambda: fnn.call(both, layer, params, fnn.Context(train=False))[0])()
     np.testing.assert_allclose(got[0], weights, atol=1e-6)

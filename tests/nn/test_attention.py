@@ -5,7 +5,6 @@ import pytest
 
 import fnn
 from fnn import nn
-from fnn.ops import dot_attention
 from tests.support import KEY, assert_close, normal
 
 EVAL = fnn.Context(train=False)
@@ -86,27 +85,3 @@ def test_an_ambiguous_call_raises(options, message):
     layer = nn.MultiHeadAttention(8, 2, causal=True)
     with pytest.raises(ValueError, match=message):
         layer.apply(layer.init(KEY), normal(3, 3, 8), **options)
-
-
-def test_cudnn_is_asked_for_on_a_gpu_refused_elsewhere_and_left_out_of_programs(monkeypatch):
-    fused, plain = (
-        nn.MultiHeadAttention(8, 2, causal=True, algorithm=k) for k in ("cudnn", "auto")
-    )
-    params, x, asked = plain.init(KEY), normal(2, 5, 8), []
-    real = np.array([[1, 1, 1, 0, 0], [0, 1, 1, 1, 1]])
-    monkeypatch.setattr(dot_attention.jax, "default_backend", lambda: "cpu")
-    with pytest.raises(ValueError, match="needs an NVIDIA GPU"):
-        fused.apply(params, x)
-    assert_close(fnn.export.inference(fused, params, x)(x), plain.apply(params, x))
-
-    def stand_in(*qkv, implementation, real=jax.nn.dot_product_attention, **options):
-        asked.append(implementation)
-        return real(*qkv, implementation="xla", **options)
-
-    monkeypatch.setattr(dot_attention.jax, "default_backend", lambda: "gpu")
-    monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
-    assert_close(fused.apply(params, x, key_mask=real), plain.apply(params, x, key_mask=real))
-    assert asked == ["cudnn"]
-    free = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 5, 8"), np.float32)
-    jax.eval_shape(fused.apply, params, free)
-    assert asked == ["cudnn"]

@@ -117,8 +117,9 @@ Results attention(const Threads& threads, Draw draw) {
               v = draw.floats(2 * length * heads * size);
   const fnn::Mask allowed{&flags[0], {length, 0, 0, 1}};
   const fnn::Mask kept{&flags[0], {0, length * length, length, 1}};
-  const fnn::Attention a{2,       length, length,   2,        heads,   size, draw.below(2) == 0,
-                         allowed, kept,   q.data(), k.data(), v.data()};
+  fnn::Attention a{2,       length, length,   2,        heads,   size, draw.below(2) == 0,
+                   allowed, kept,   q.data(), k.data(), v.data()};
+  a.window = draw.below(2) * draw.below(length);
   Results out{q, q, k, k};
   attend(threads, a, out[0].data());
   attention_gradient(threads, a, dy.data(), out[1].data(), out[2].data(), out[3].data());

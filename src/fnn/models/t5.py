@@ -146,7 +146,7 @@ class T5(Module):
             raise ArgumentError("this checkpoint has no head for words, so it cannot generate")
         encoded, blocks = self.encode(tokens, mask=mask), self.decoder.blocks
         _, contexts = stacks.scan(
-            blocks, lambda block, *_: (None, block.cache_context(encoded, mask=mask)), None
+            blocks, lambda block, *_: (None, block.cache_context(encoded, context_mask=mask)), None
         )
         own = stacks.empty_caches(blocks, tokens.shape[0], capacity)
         return jnp.full((tokens.shape[0], 1), self.start), (own, contexts, mask)

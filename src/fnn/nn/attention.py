@@ -20,7 +20,7 @@ from fnn.nn.dropout import check_rate
 from fnn.nn.linear import Linear
 from fnn.nn.masking import in_context, in_new_positions, in_sequence
 from fnn.ops.dot_attention import Algorithm, attention, attention_weights
-from fnn.ops.masks import joined, read_mask
+from fnn.ops.masks import Band, joined
 from fnn.ops.rotation import Scaling, rotary
 
 _EXPECTED = "expected an input of shape (..., length, features)"
@@ -29,7 +29,18 @@ _EXPECTED = "expected an input of shape (..., length, features)"
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class KVCache:
-    """Keys and values, `(batch, capacity, kv_heads, size)`, of which the first `length` are set."""
+    """The keys and values that decoding has computed so far. It is a pytree.
+
+    A layer's `init_cache` makes an empty one, and its `decode` returns a longer one.
+
+    Args:
+        keys, values: `(batch, capacity, kv_heads, head_size)`.
+        length: How many of the `capacity` places are set, as an integer scalar.
+
+    >>> cache = fnn.nn.MultiHeadAttention(32, 4, causal=True).init_cache(2, 100)
+    >>> cache.keys.shape, int(cache.length)
+    ((2, 100, 4, 8), 0)
+    """
 
     keys: jax.Array
     values: jax.Array
@@ -46,20 +57,36 @@ class Scoring:
 
 
 class MultiHeadAttention(Module):
-    """Attention over `(..., length, features)`, with the Linears `query`, `key`, `value` and `out`.
+    """Attention from each position of a sequence to the others, or to those of a context.
+
+    Its layers are the Linears `query`, `key`, `value` and `out`. Unlike in PyTorch, the batch comes
+    first, masks are True where attention is allowed, and a call returns the output alone. Memory is
+    linear in the length, and on an NVIDIA GPU half precision runs on cuDNN's fused kernel.
 
     Args:
-        kv_heads: Fewer heads for keys and values: grouped-query attention.
-        head_size: `features // heads` by default.
-        context_features: The width of the `context`, for cross-attention.
-        rotary_base: Turns on rotary positions; 10,000 is usual. See `fnn.ops.rotary`.
+        features: The width of the input and of the output.
+        heads: The number of query heads.
+        kv_heads: Fewer heads for keys and values, for grouped-query attention. It divides `heads`.
+        head_size: The width of a head, `features // heads` by default.
+        context_features: The width of the `context`, if it differs from `features`.
+        causal: A position attends only to itself and to earlier ones.
+        rotary_base: Turns on rotary positions, whose slowest rate is about its inverse. 10,000 is
+            usual.
+        dropout: The chance that an attention weight is dropped in training.
+        bias: Whether the Linears have biases.
+        weight_init: Makes the Linears' first weights.
+        dtype: The float type of the parameters.
+        algorithm: "auto" uses cuDNN where it can. "cudnn" raises where it cannot, and also gives it
+            a `mask` with a row for each query.
         rotary_scaling: A `fnn.ops.RotaryScaling`, for a longer context.
         window: A query attends only to keys that are fewer than so many places from it.
         scale: Multiplies the scores, in place of `1 / sqrt(head_size)`.
-        qk_norm: Makes `query_norm` and `key_norm` from the head size, as `fnn.nn.RMSNorm` does.
+        qk_norm: Makes the layers `query_norm` and `key_norm` from the head size, as
+            `fnn.nn.RMSNorm` does.
         out_bias: Whether `out` has a bias, where that differs from `bias`.
-        dropout: Applies to the attention weights.
-        algorithm: See `fnn.ops.attention`.
+
+    Raises:
+        ArgumentError: If the heads do not divide as they must, or options contradict each other.
 
     >>> layer = fnn.nn.MultiHeadAttention(32, 4, causal=True)
     >>> layer.apply(layer.init(jax.random.key(0)), jnp.ones((2, 10, 32))).shape
@@ -145,18 +172,30 @@ class MultiHeadAttention(Module):
     ) -> jax.Array:
         """Attend from `x` to `context`, or to `x` itself.
 
-        Masks are True where attention is allowed, the opposite of `torch.nn.MultiheadAttention`'s.
-        `mask` is `(..., heads, queries, keys)`, where any axis may be 1, and `key_mask`, which
-        marks the real tokens, is `(..., keys)`. `positions` replaces 0, 1, 2, ... in rotary
-        positions. What lies at a position that no query attends to, NaN included, reaches no
-        other position's output and no gradient. `bias` has the axes of `mask`, and is added to the
-        scores.
+        What lies at a position that no query attends to, NaN included, reaches no other position's
+        output and no gradient.
+
+        Args:
+            x: The queries' sequence, `(..., queries, features)`.
+            context: `(..., keys, context_features)`, or what `cache_context` made of it.
+            mask: True where a query may attend, `(..., heads, queries, keys)`. Any axis may be 1.
+            key_mask: True on the real keys, `(..., keys)`: the opposite of `key_padding_mask`.
+            positions: Replace 0, 1, 2, ... in rotary positions, `(..., queries)`.
+            bias: Floats with the axes of `mask`, which are added to the scores.
+
+        Returns:
+            `(..., queries, features)`.
+
+        Raises:
+            ShapeError: If an input or a mask has the wrong shape, or a mask holds floats.
+            ArgumentError: If `positions` come without `rotary_base`, or a `context` with rotary
+                positions or a window.
         """
         q, k, v, mask, spoilt = self._prepare(x, context, mask, key_mask, positions)
-        y = self._attend(q, k, v, mask, bias, self.causal, self.algorithm)
+        y = self._attend(q, k, v, mask, bias, self._band(), self.algorithm)
         return y if spoilt is None else y + spoilt
 
-    def weights(
+    def attention_weights(
         self,
         x: ArrayLike,
         context: ArrayLike | KVCache | None = None,
@@ -166,18 +205,47 @@ class MultiHeadAttention(Module):
         positions: ArrayLike | None = None,
         bias: ArrayLike | None = None,
     ) -> jax.Array:
-        """The weights of the same call, `(..., heads, queries, keys)`, before any dropout."""
+        """The weights that a call with the same arguments uses, before any dropout.
+
+        Args:
+            x: The queries' sequence, `(..., queries, features)`.
+            context: The keys' sequence, if that is not `x`.
+            mask, key_mask, positions, bias: As in a call of the layer.
+
+        Returns:
+            `(..., heads, queries, keys)`. Each row sums to 1, or to 0 if all its keys are hidden.
+        """
         q, k, _, mask, _ = self._prepare(x, context, mask, key_mask, positions)
-        return attention_weights(q, k, mask, self.causal, bias, self.scoring.scale)
+        return attention_weights(q, k, mask, self._band(), bias, self.scoring.scale)
 
     def cache_context(self, context: ArrayLike, *, key_mask: ArrayLike | None = None) -> KVCache:
-        """The keys and values of a `context`, which later calls can take in its place."""
+        """Project a context once, for many calls.
+
+        Args:
+            context: `(..., keys, context_features)`.
+            key_mask: True on its real keys, `(..., keys)`. The later calls need it too.
+
+        Returns:
+            The keys and values, which a call takes in place of `context`.
+        """
         _, context = in_context(context, context, None, key_mask)
         keys, values = self._keys_and_values(context)
         return KVCache(keys, values, jnp.asarray(keys.shape[-3], jnp.int32))
 
     def init_cache(self, batch: int, capacity: int, dtype: DTypeLike = jnp.float32) -> KVCache:
-        """An empty cache for `decode`, with room for `capacity` positions."""
+        """An empty cache for `decode`. It needs no parameters.
+
+        Args:
+            batch: The number of sequences.
+            capacity: The most positions that it will hold.
+            dtype: The float type of the stored keys and values.
+
+        Returns:
+            A cache of length 0.
+
+        Raises:
+            ArgumentError: If `capacity` is no positive integer.
+        """
         shape = (batch, check_int("capacity", capacity), self.kv_heads, self.head_size)
         return KVCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), jnp.int32(0))
 
@@ -191,11 +259,22 @@ class MultiHeadAttention(Module):
         positions: ArrayLike | None = None,
         bias: ArrayLike | None = None,
     ) -> tuple[jax.Array, KVCache]:
-        """Causal attention for the next positions, `(batch, new, features)`, and the longer cache.
+        """Causal attention for the next positions of sequences whose start is in `cache`.
 
-        `key_mask` is `(batch, capacity)`, and `bias` is `(batch, heads, new, capacity)`. Rotary
-        `positions` are by default the places in the cache. A full cache raises; under `jax.jit` it
-        gives NaN.
+        Args:
+            x: The new positions, `(batch, new, features)`.
+            cache: From `init_cache`, or from the last call.
+            key_mask: True on the real keys of the whole cache, `(batch, capacity)`.
+            positions: For rotary positions, `(batch, new)`. By default, the places in the cache.
+            bias: Added to the scores, `(batch, heads, new, capacity)`.
+
+        Returns:
+            The output, `(batch, new, features)`, and the cache with the new positions.
+
+        Raises:
+            ArgumentError: If the layer is not causal, or the cache is full. Under `jax.jit` a full
+                cache gives NaN.
+            ShapeError: If `x` does not fit the cache.
         """
         warn_unless_decoded_alike(self)
         if not self.causal:
@@ -210,9 +289,10 @@ class MultiHeadAttention(Module):
             jax.lax.dynamic_update_slice_in_dim(old, new.astype(old.dtype), cache.length, 1)
             for old, new in ((cache.keys, k), (cache.values, v))
         )
-        mask = (jnp.arange(capacity) <= places[:, None])[None, None]
-        allowed = self._allowed(q, keys, places, mask, key_mask)
-        y = self._attend(q, keys, values, allowed, bias, False, "auto")
+        mask = self._band().mask(places, capacity)[None, None]
+        y = self._attend(
+            q, keys, values, self._allowed(q, keys, mask, key_mask), bias, Band(), "auto"
+        )
         return nan_unless(fits.all(), y), KVCache(keys, values, cache.length + places.shape[0])
 
     def _prepare(
@@ -230,7 +310,7 @@ class MultiHeadAttention(Module):
             raise ShapeError(f"{_EXPECTED}; got {jnp.shape(x)}")
         places = jnp.arange(jnp.shape(x)[-2])
         q, k, v = self._project(x, x if context is None else context, positions, places)
-        return q, k, v, self._allowed(q, k, places, mask, key_mask), spoilt
+        return q, k, v, self._allowed(q, k, mask, key_mask), spoilt
 
     def _project(
         self, x: ArrayLike, context: Any, positions: ArrayLike | None, places: jax.Array
@@ -259,19 +339,12 @@ class MultiHeadAttention(Module):
         y = y.reshape(*y.shape[:-1], y.shape[-1] // self.head_size, self.head_size)
         return y if norm is None else norm(y)
 
-    def _allowed(
-        self, q: jax.Array, k: jax.Array, places: jax.Array, mask: Any, key_mask: Any
-    ) -> Any:
+    def _band(self) -> Band:
+        return Band(bool(self.causal), self.scoring.window)
+
+    def _allowed(self, q: jax.Array, k: jax.Array, mask: Any, key_mask: Any) -> Any:
         scores = (*q.shape[:-3], self.heads, q.shape[-3], k.shape[-3])
-        if key_mask is not None:
-            mask = joined(mask, key_mask, scores)
-        if self.scoring.window is None:
-            return mask
-        near = abs(places[:, None] - jnp.arange(k.shape[-3])) < self.scoring.window
-        if mask is None:
-            return near.reshape(*[1] * (len(scores) - 2), *near.shape)
-        allowed, valid = read_mask(mask, scores)
-        return allowed & near if valid is None else jnp.where(valid, allowed & near, jnp.int8(-1))
+        return mask if key_mask is None else joined(mask, key_mask, scores)
 
     def _attend(
         self,
@@ -280,13 +353,13 @@ class MultiHeadAttention(Module):
         v: jax.Array,
         mask: ArrayLike | None,
         bias: ArrayLike | None,
-        causal: bool,
+        band: Band,
         algorithm: Algorithm,
     ) -> jax.Array:
         rate = self.dropout if is_training(self) else 0.0
         dropping: Any = {"dropout": rate, "dropout_key": next_key(self) if rate else None}
-        options: Any = {"mask": mask, "causal": causal, "bias": bias, "scale": self.scoring.scale}
-        y = attention(q, k, v, algorithm=algorithm, **options, **dropping)
+        options: Any = {"mask": mask, "bias": bias, "scale": self.scoring.scale}
+        y = attention(q, k, v, algorithm=algorithm, **vars(band), **options, **dropping)
         return self.out(jax.lax.collapse(y, -2))
 
 

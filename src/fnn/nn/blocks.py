@@ -24,8 +24,17 @@ from fnn.nn.normalization import LayerNorm
 class FeedForward(Module):
     """`down(activation(up(x)))` or, if `gated`, `down(activation(gate(x)) * up(x))`.
 
-    It maps `(..., features)` to the same shape, and `dropout` applies before `down`. Gated with
-    SiLU, it is SwiGLU.
+    Its layers `gate`, `up` and `down` are Linears. Gated with SiLU, it is SwiGLU.
+
+    Args:
+        features: The width of the input and of the output.
+        hidden: The width between `up` and `down`.
+        gated: Whether there is a `gate`.
+        activation: Any function of an array.
+        bias: Whether the Linears have biases.
+        dropout: The chance that a hidden value is dropped in training, before `down`.
+        weight_init: Makes the Linears' first weights.
+        dtype: The float type of the parameters.
 
     >>> mlp = fnn.nn.FeedForward(8, 32, gated=True, activation=fnn.nn.SiLU(), bias=False)
     >>> list(mlp.init(jax.random.key(0)))
@@ -51,6 +60,14 @@ class FeedForward(Module):
         self.down = Linear(hidden, features, **options)
 
     def __call__(self, x: ArrayLike) -> jax.Array:
+        """Apply the MLP at each position.
+
+        Args:
+            x: `(..., features)`.
+
+        Returns:
+            An array of the shape of `x`.
+        """
         if self.gate is None:
             return self.down(self.drop(self.activation(self.up(x))))
         return self.down(self.drop(self.activation(self.gate(x)) * self.up(x)))
@@ -69,6 +86,9 @@ class AttentionBlock(Module, keeps_precision=True):
         drop_path: The chance that an example skips a branch.
         layer_scale: Multiply the outputs of `attention` and `mlp` by the trained vectors `scale1`
             and `scale2`, which start at this value.
+
+    Raises:
+        ArgumentError: If a rate is not from 0 to 1, or `layer_scale` is no number.
 
     >>> attention = fnn.nn.MultiHeadAttention(32, 4, causal=True, rotary_base=10_000, bias=False)
     >>> mlp = fnn.nn.FeedForward(32, 96, gated=True, activation=fnn.nn.SiLU(), bias=False)
@@ -114,7 +134,26 @@ class AttentionBlock(Module, keeps_precision=True):
         positions: ArrayLike | None = None,
         bias: ArrayLike | None = None,
     ) -> jax.Array:
-        """`context_mask` marks the real tokens of `context`. The rest go to `attention`."""
+        """Apply the block.
+
+        Args:
+            x: `(..., length, features)`.
+            context: What `cross_attention` attends to, `(..., keys, context_features)`, or what
+                `cache_context` made of it.
+            mask: True where self-attention is allowed, `(..., heads, length, length)`. Any axis may
+                be 1.
+            key_mask: True on the real tokens of `x`, `(..., length)`.
+            context_mask: True on the real tokens of `context`, `(..., keys)`.
+            positions: Replace 0, 1, 2, ... in rotary positions, `(..., length)`.
+            bias: Floats with the axes of `mask`, which are added to self-attention's scores.
+
+        Returns:
+            An array of the shape of `x`.
+
+        Raises:
+            ArgumentError: If there is a `context` without `cross_attention`, or the reverse.
+            ShapeError: If an input or a mask has the wrong shape, or a mask holds floats.
+        """
         x, spoilt = in_sequence(floating(x), mask, key_mask)
         given = self._before(self.norm1, x)
         attended = self.attention(
@@ -124,14 +163,36 @@ class AttentionBlock(Module, keeps_precision=True):
         return y if spoilt is None else y + spoilt
 
     def init_cache(self, batch: int, capacity: int, dtype: DTypeLike = jnp.float32) -> KVCache:
-        """An empty cache for `decode`."""
+        """An empty cache for `decode`. It needs no parameters.
+
+        Args:
+            batch: The number of sequences.
+            capacity: The most positions that it will hold.
+            dtype: The float type of the stored keys and values.
+
+        Returns:
+            A cache of length 0.
+        """
         return self.attention.init_cache(batch, capacity, dtype)
 
-    def cache_context(self, context: ArrayLike, *, mask: ArrayLike | None = None) -> KVCache:
-        """What `decode` can take in place of `context`, so that it is projected only once."""
+    def cache_context(
+        self, context: ArrayLike, *, context_mask: ArrayLike | None = None
+    ) -> KVCache:
+        """Project a context once, for many calls of `decode`.
+
+        Args:
+            context: `(..., keys, context_features)`.
+            context_mask: True on its real tokens, `(..., keys)`. The later calls need it too.
+
+        Returns:
+            The keys and values, which a call takes in place of `context`.
+
+        Raises:
+            ArgumentError: If the block has no `cross_attention`.
+        """
         if self.cross_attention is None:
             raise ArgumentError("a context needs a block with cross_attention")
-        return self.cross_attention.cache_context(context, key_mask=mask)
+        return self.cross_attention.cache_context(context, key_mask=context_mask)
 
     @as_layer
     def decode(
@@ -145,7 +206,24 @@ class AttentionBlock(Module, keeps_precision=True):
         positions: ArrayLike | None = None,
         bias: ArrayLike | None = None,
     ) -> tuple[jax.Array, KVCache]:
-        """The block's output for the next positions. See `MultiHeadAttention.decode`."""
+        """The output for the next positions of sequences whose start is in `cache`.
+
+        Args:
+            x: The new positions, `(batch, new, features)`.
+            cache: From `init_cache`, or from the last call.
+            context: What `cross_attention` attends to, or what `cache_context` made of it.
+            key_mask: True on the real tokens of the whole cache, `(batch, capacity)`.
+            context_mask: True on the real tokens of `context`, `(batch, keys)`.
+            positions: For rotary positions, `(batch, new)`. By default, the places in the cache.
+            bias: Added to self-attention's scores, `(batch, heads, new, capacity)`.
+
+        Returns:
+            The output, `(batch, new, features)`, and the cache with the new positions.
+
+        Raises:
+            ArgumentError: If `attention` is not causal, or the cache is full. Under `jax.jit` a full
+                cache gives NaN.
+        """
         warn_unless_decoded_alike(self)
         x = in_new_positions(floating(x), cache.length, cache.keys.shape[1], key_mask)
         attended, cache = self.attention.decode(

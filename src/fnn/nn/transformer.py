@@ -22,10 +22,28 @@ from fnn.ops.dot_attention import Algorithm
 class TransformerBlock(Module):
     """Self-attention and then an MLP, each with a residual, over `(..., length, features)`.
 
-    The MLP is `hidden` wide, four times `features` by default. Unlike PyTorch's
-    `TransformerEncoderLayer`, the defaults are norms first, GELU and no dropout, and `dropout`
-    does not apply inside the MLP. `attention_dropout` replaces it for the attention weights. See
-    `MultiHeadAttention` for the other options, and `AttentionBlock` for other parts.
+    Unlike PyTorch's `TransformerEncoderLayer`, the defaults are batch first, norms first, GELU and
+    no dropout, and `dropout` does not apply inside the MLP. Its layers are `norm1`, `attention`,
+    `norm2`, `up` and `down`. `AttentionBlock` takes any attention, MLP and norm.
+
+    Args:
+        features: The width of the input and of the output.
+        heads: The number of attention heads. It divides `features`.
+        hidden: The width inside the MLP, four times `features` by default.
+        kv_heads: Fewer heads for keys and values, for grouped-query attention.
+        causal: A position attends only to itself and to earlier ones.
+        rotary_base: Turns on rotary positions. 10,000 is usual.
+        dropout: Applies to the attention weights, and to the output of each branch.
+        activation: The function inside the MLP.
+        norm_first: Each LayerNorm comes before its branch, and not after the sum.
+        eps: Added to the variance in the LayerNorms.
+        weight_init: Makes the Linears' first weights.
+        dtype: The float type of the parameters.
+        algorithm: "auto" uses cuDNN's attention where it can, and "cudnn" raises where it cannot.
+        attention_dropout: Replaces `dropout` for the attention weights.
+
+    Raises:
+        ArgumentError: If the heads do not divide as they must, or a rate is not from 0 to 1.
 
     >>> block = fnn.nn.TransformerBlock(32, 4, causal=True, rotary_base=10_000)
     >>> block.apply(block.init(jax.random.key(0)), jnp.ones((2, 10, 32))).shape
@@ -78,6 +96,20 @@ class TransformerBlock(Module):
         key_mask: ArrayLike | None = None,
         positions: ArrayLike | None = None,
     ) -> jax.Array:
+        """Apply the block.
+
+        Args:
+            x: `(..., length, features)`.
+            mask: True where a query may attend, `(..., heads, length, length)`. Any axis may be 1.
+            key_mask: True on the real tokens, `(..., length)`: the opposite of PyTorch's mask.
+            positions: Replace 0, 1, 2, ... in rotary positions, `(..., length)`.
+
+        Returns:
+            An array of the shape of `x`.
+
+        Raises:
+            ShapeError: If `x` or a mask has the wrong shape, or a mask holds floats.
+        """
         x, spoilt = in_sequence(floating(x), mask, key_mask)
         normed = self.norm1(x) if self.norm_first else x
         attended = self.attention(normed, mask=mask, key_mask=key_mask, positions=positions)
@@ -85,14 +117,36 @@ class TransformerBlock(Module):
         return y if spoilt is None else y + spoilt
 
     def init_cache(self, batch: int, capacity: int, dtype: DTypeLike = jnp.float32) -> KVCache:
-        """An empty cache for `decode`."""
+        """An empty cache for `decode`. It needs no parameters.
+
+        Args:
+            batch: The number of sequences.
+            capacity: The most positions that it will hold.
+            dtype: The float type of the stored keys and values.
+
+        Returns:
+            A cache of length 0.
+        """
         return self.attention.init_cache(batch, capacity, dtype)
 
     @as_layer
     def decode(
         self, x: ArrayLike, cache: KVCache, *, key_mask: ArrayLike | None = None
     ) -> tuple[jax.Array, KVCache]:
-        """The block's output for the next positions. See `MultiHeadAttention.decode`."""
+        """The output for the next positions of sequences whose start is in `cache`.
+
+        Args:
+            x: The new positions, `(batch, new, features)`.
+            cache: From `init_cache`, or from the last call.
+            key_mask: True on the real tokens of the whole cache, `(batch, capacity)`.
+
+        Returns:
+            The output, `(batch, new, features)`, and the cache with the new positions.
+
+        Raises:
+            ArgumentError: If the block is not causal, or the cache is full. Under `jax.jit` a full
+                cache gives NaN.
+        """
         warn_unless_decoded_alike(self)
         x = floating(x)
         if isinstance(cache, KVCache):

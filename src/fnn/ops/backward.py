@@ -5,10 +5,12 @@ anything else that JAX may ask of it falls back on differentiating XLA's form.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
+from jax.sharding import AbstractMesh
 
 from fnn.ops.operation import Arrays, Gaps, Kernel, Operation, Types, of_some, pick
 
@@ -45,6 +47,9 @@ class _Derivative(Operation):
     def on_cpu(self, *operands: jax.Array) -> Arrays:
         return self._of(self.operation.on_cpu, operands)
 
+    def has_gpu_form(self) -> bool:
+        return self.operation.has_gpu_form()
+
     def _of(self, form: Callable[..., Arrays], operands: Arrays) -> Arrays:
         inputs, _, directions = self._split(operands)
         varied, count = of_some(form, inputs, self.live), self.outputs - self.operation.saved
@@ -80,6 +85,9 @@ class _Tangent(_Derivative):
 class _Gradient(_Derivative):
     def _apply(self, fn: Callable[..., Arrays], point: Arrays, directions: Arrays) -> Arrays:
         return list(jax.vjp(fn, *point)[1](list(directions)))
+
+    def on_gpu(self, mesh: AbstractMesh, *operands: jax.Array) -> Arrays:
+        return self._of(functools.partial(self.operation.on_gpu, mesh), operands)
 
     def native(self, kernel: Kernel, results: Types, *operands: jax.Array) -> Arrays:
         return pick(self.operation.backward(kernel, *self._split(operands)), self.live)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from fnn.ops.operation import Arrays, Kernel, Operation, Types
 
@@ -18,13 +19,32 @@ _STEPS = 2**23  # of a uniform float32
 def bernoulli(key: jax.Array, chance: float, shape: tuple[Any, ...]) -> jax.Array:
     """`jax.random.bernoulli` in float32, bit for bit."""
     large = all(isinstance(n, int) for n in shape) and _LEAST <= math.prod(shape) <= _MOST
-    if (
-        large
-        and jax.config.jax_threefry_partitionable
-        and jax.random.key_impl(key) == "threefry2x32"
-    ):
+    if large and is_counted(key):
         return _Bernoulli(chance, shape).run(jax.random.key_data(key))[0]
     return jax.random.bernoulli(key, jnp.float32(chance), shape)
+
+
+def is_counted(key: jax.Array) -> bool:
+    """Whether each element's bits are a hash of its index, as they are by default."""
+    return jax.config.jax_threefry_partitionable and jax.random.key_impl(key) == "threefry2x32"
+
+
+def rows(key: jax.Array, chance: float, shape: tuple[int, ...], places: jax.Array) -> jax.Array:
+    """`bernoulli(key, chance, shape)[..., places, :]` without the other rows, if `is_counted`."""
+    from jax.extend.random import threefry2x32_p  # slow to import
+
+    *leading, length, width = shape
+    matrices = jnp.arange(math.prod(leading), dtype=jnp.uint32).reshape(*leading, 1, 1)
+    row = matrices * length + places.astype(jnp.uint32)[:, None]
+    low = row * width + jnp.arange(width, dtype=jnp.uint32)
+    high = lax.mulhi(row, jnp.full_like(row, width)) + (low < row * width)
+    first, second = threefry2x32_p.bind(*jnp.broadcast_arrays(*jax.random.key_data(key), high, low))
+    drawn: jax.Array = (first ^ second) >> 9 < _threshold(chance)
+    return drawn
+
+
+def _threshold(chance: float) -> int:
+    return math.ceil(float(np.float32(chance)) * _STEPS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,5 +58,4 @@ class _Bernoulli(Operation):
 
     def native(self, kernel: Kernel, results: Types, *inputs: jax.Array) -> Arrays:
         flat = [jax.ShapeDtypeStruct((math.prod(self.shape),), bool)]
-        threshold = math.ceil(float(np.float32(self.chance)) * _STEPS)
-        return [kernel("bernoulli", flat, inputs, [threshold])[0].reshape(self.shape)]
+        return [kernel("bernoulli", flat, inputs, [_threshold(self.chance)])[0].reshape(self.shape)]

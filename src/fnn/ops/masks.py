@@ -1,11 +1,11 @@
 """Attention masks, and keeping what they hide out of the products, where 0 times NaN is NaN."""
 
+import dataclasses
 import functools
 import warnings
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import ArrayLike
 
 from fnn.checks.values import nan_where, require
@@ -14,6 +14,30 @@ from fnn.core.errors import ShapeError
 from fnn.core.paths import describe
 
 _ADDITIVE = "A mask is True or 1 where attention is allowed; for an additive one, pass mask == 0."
+
+
+@dataclasses.dataclass(frozen=True)
+class Band:
+    """The keys that a query may attend to by their places: none after it, or only near ones."""
+
+    causal: bool = False
+    window: int | None = None
+
+    def mask(self, places: jax.Array, keys: int) -> jax.Array:
+        """`(queries, keys)`, for the queries at `places`."""
+        behind = places[:, None] - jnp.arange(keys)
+        if self.window is None:
+            return behind >= 0 if self.causal else jnp.ones_like(behind, bool)
+        return (behind < self.window) & (behind >= (0 if self.causal else 1 - self.window))
+
+    def within(
+        self, allowed: jax.Array | None, places: jax.Array, keys: int, rank: int = 2
+    ) -> jax.Array | None:
+        """What is both `allowed` and in the band, with at least `rank` axes."""
+        if self == Band():
+            return allowed
+        inside = jnp.expand_dims(self.mask(places, keys), range(rank - 2))
+        return inside if allowed is None else allowed & inside
 
 
 def read_mask(mask: ArrayLike, shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array | None]:
@@ -53,7 +77,7 @@ def joined(mask: ArrayLike | None, key_mask: ArrayLike, scores: tuple[int, ...])
 
 @functools.partial(jax.jit, static_argnums=4)
 def set_aside(
-    q: jax.Array, k: jax.Array, v: jax.Array, allowed: jax.Array | None, causal: bool
+    q: jax.Array, k: jax.Array, v: jax.Array, allowed: jax.Array | None, band: Band
 ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
     """`q`, `k` and `v` with zeros for what is not finite, and a term to add to the result.
 
@@ -62,19 +86,25 @@ def set_aside(
     bad_queries = ~jnp.isfinite(q).all(-1).swapaxes(-1, -2)
     bad_keys = ~(jnp.isfinite(k) & jnp.isfinite(v)).all(-1).swapaxes(-1, -2)
     bad_keys = jnp.repeat(bad_keys, q.shape[-2] // k.shape[-2], -2)
-    spoilt = _sees(bad_keys, allowed, causal)
-    spoilt |= bad_queries & _sees(jnp.ones_like(bad_keys), allowed, causal)
+    spoilt = _sees(bad_keys, allowed, band)
+    spoilt |= bad_queries & _sees(jnp.ones_like(bad_keys), allowed, band)
     term = nan_where(spoilt, q.dtype).swapaxes(-1, -2)[..., None]
     q, k, v = (jnp.where(jnp.isfinite(x), x, 0) for x in (q, k, v))
     return q, k, v, term
 
 
-def _sees(keys: jax.Array, allowed: jax.Array | None, causal: bool) -> jax.Array:
+def _sees(keys: jax.Array, allowed: jax.Array | None, band: Band) -> jax.Array:
     """For each query, whether it attends to any of `keys`, `(..., heads, keys)`."""
     visible = keys[..., None, :] if allowed is None else keys[..., None, :] & allowed
-    if not causal:
+    length = visible.shape[-1]
+    places = jnp.arange(length)
+    if band == Band():
         return visible.any(-1)
     if visible.shape[-2] != 1:
-        return jnp.tril(visible).any(-1)
-    places = lax.broadcasted_iota(jnp.int32, visible.shape, visible.ndim - 1)
-    return places[..., 0, :] >= jnp.where(visible, places, places.shape[-1]).min(-1)
+        return (visible & band.mask(places, length)).any(-1)
+    if band.window is None:
+        return places >= jnp.where(visible, places, length).min(-1)
+    before = jnp.cumulative_sum(visible[..., 0, :], axis=-1, dtype=jnp.int32, include_initial=True)
+    start = jnp.maximum(places - band.window + 1, 0)
+    stop = places + 1 if band.causal else jnp.minimum(places + band.window, length)
+    return before[..., stop] > before[..., start]

@@ -4,14 +4,16 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ParamSpec, TypeAlias
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import jax
+from jax import lax
 
 from fnn.ops import native
 from fnn.stock import only_stock_primitives
 
 P = ParamSpec("P")
+T = TypeVar("T")
 # Stands in for a formula. It is given that formula, and then its arguments.
 Form: TypeAlias = Callable[..., jax.Array]
 
@@ -27,6 +29,9 @@ def plain() -> Iterator[None]:
     `checkify`'s float checks. Results differ by rounding, and in that a NaN loss of weight zero
     makes the gradient NaN. It holds for the current thread, and a jitted function is traced once
     inside it and once outside.
+
+    Yields:
+        Nothing. It is used in a `with` statement, or as a decorator.
 
     >>> x, w = jnp.ones((1, 5, 2)), jnp.ones((3, 2, 4))
     >>> with fnn.ops.plain():
@@ -60,6 +65,14 @@ def is_tuned() -> bool:
     """Whether to trace forms that are tuned for the CPU."""
     device = jax.config.jax_default_device or jax.default_backend()
     return not only_stock_primitives.value and getattr(device, "platform", device) == "cpu"
+
+
+def by_platform(on_cpu: Callable[..., T], plain: Callable[..., T], *inputs: Any) -> T:
+    """`on_cpu` in a program for the CPU. What is traced there may yet be lowered for another."""
+    if not is_tuned():
+        return plain(*inputs)
+    chosen: T = lax.platform_dependent(*inputs, cpu=on_cpu, default=plain)
+    return chosen
 
 
 @dataclasses.dataclass(frozen=True)

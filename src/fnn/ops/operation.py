@@ -1,7 +1,7 @@
-"""One JAX primitive for every operation that has a CPU kernel.
+"""One JAX primitive for every operation that has a kernel.
 
-The form is picked when the primitive is lowered, since only then is it known whether the program is
-for the CPU, for one device, and not for export. All of JAX's other rules defer to the operation.
+The form is picked when the primitive is lowered, since only then are the platform and the devices
+known, and whether the program is for export. All of JAX's other rules defer to the operation.
 """
 
 import dataclasses
@@ -13,9 +13,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import ad, batching, mlir
+from jax.sharding import AbstractMesh
 
 from fnn.ops import native
-from fnn.ops.modes import Mode, is_tuned
+from fnn.ops.modes import Mode, by_platform, is_tuned
+from fnn.stock import only_stock_primitives
 
 Arrays: TypeAlias = Sequence[jax.Array]
 # None stands for a tangent that is zero, or for an input that is being transposed.
@@ -32,7 +34,7 @@ _KERNEL_TYPES = jnp.float32, bool, jnp.uint32  # the last for the words of a key
 
 @dataclasses.dataclass(frozen=True)
 class Operation:
-    """A function of some arrays in three forms, which differ by rounding alone."""
+    """A function of some arrays in several forms, which differ by rounding alone."""
 
     # The inputs that hold examples along `example_axis`, as all outputs then do.
     per_example: ClassVar[tuple[int, ...]] = ()
@@ -44,6 +46,13 @@ class Operation:
 
     def on_cpu(self, *inputs: jax.Array) -> Arrays:
         """What XLA runs best on the CPU."""
+        return self.plain(*inputs)
+
+    def has_gpu_form(self) -> bool:
+        return False
+
+    def on_gpu(self, mesh: AbstractMesh, *inputs: jax.Array) -> Arrays:
+        """For NVIDIA's GPUs, unless the program is exported. `mesh` holds all of its devices."""
         return self.plain(*inputs)
 
     def native(self, kernel: Kernel, results: Types, *inputs: jax.Array) -> Arrays:
@@ -58,7 +67,7 @@ class Operation:
 
     def jvp(self, inputs: Arrays, tangents: Gaps) -> tuple[Arrays, Gaps]:
         live = [i for i, tangent in enumerate(tangents) if tangent is not None]
-        varied = of_some(self.on_cpu, inputs, live)
+        varied = of_some(self._stock, inputs, live)
         pair: tuple[Arrays, Gaps] = jax.jvp(varied, pick(inputs, live), pick(tangents, live))
         return pair
 
@@ -67,13 +76,16 @@ class Operation:
         raise NotImplementedError(f"{self} is not linear")
 
     def run(self, *inputs: jax.Array) -> Arrays:
-        outputs: Arrays
-        if not is_tuned():
-            outputs = _plain(self, *inputs)
-        elif _has_typed_sharding(inputs):
-            outputs = _on_cpu(self, *inputs)
+        for_gpu = self.has_gpu_form() and not only_stock_primitives.value
+        if _has_typed_sharding(inputs):
+            is_bound = for_gpu and _vary_alike(inputs)
         else:
-            outputs = self.bind(*inputs)
+            is_bound = for_gpu or is_tuned()
+        return self.bind(*inputs) if is_bound else self._stock(*inputs)
+
+    def _stock(self, *inputs: jax.Array) -> Arrays:
+        plain, on_cpu = (functools.partial(form, self) for form in (_plain, _on_cpu))
+        outputs: Arrays = by_platform(on_cpu, plain, *inputs)
         return outputs
 
     def bind(self, *inputs: jax.Array) -> Arrays:
@@ -94,6 +106,9 @@ class _Mapped(Operation):
 
     def on_cpu(self, *inputs: jax.Array) -> Arrays:
         return list(jax.vmap(self.operation.on_cpu, self._axes(inputs))(*inputs))
+
+    def has_gpu_form(self) -> bool:
+        return self.operation.has_gpu_form()
 
     def native(self, kernel: Kernel, results: Types, *inputs: jax.Array) -> Arrays:
         one = functools.partial(self.operation.native, kernel, [*map(_slice, results)])
@@ -162,6 +177,14 @@ def _has_typed_sharding(inputs: Arrays) -> bool:
     return any(mesh.manual_axes or mesh.explicit_axes for mesh in meshes)
 
 
+def _vary_alike(inputs: Arrays) -> bool:
+    """Whether this is `jax.shard_map`'s code for one device, and no gradient needs a sum."""
+    axes = [jax.typeof(x).manual_axis_type.varying for x in inputs]
+    floats = (own for own, x in zip(axes, inputs, strict=True) if x.dtype != bool)
+    is_local: bool = jax.sharding.get_abstract_mesh().are_all_axes_manual
+    return is_local and all(own >= other for own in floats for other in axes)
+
+
 def _slice(x: Any) -> Any:
     return jax.core.ShapedArray(x.shape[1:], x.dtype)
 
@@ -176,14 +199,18 @@ def _results(*inputs: Any, operation: Operation, mode: Mode) -> Types:
         return operation.results(*inputs)
 
 
-def _lower(ctx: Any, *operands: Any, operation: Operation, mode: Mode, cpu: bool) -> Any:
+def _lower(ctx: Any, *operands: Any, operation: Operation, mode: Mode, platform: str) -> Any:
     module, inputs = ctx.module_context, ctx.avals_in
-    form = operation.on_cpu if cpu else operation.plain
-    if (
-        cpu
+    is_portable = module.lowering_parameters.for_export
+    devices = getattr(module.axis_context, "num_devices", None)
+    form: Callable[..., Arrays] = operation.on_cpu if platform == "cpu" else operation.plain
+    if platform == "cuda" and operation.has_gpu_form() and not is_portable:
+        form = functools.partial(operation.on_gpu, _mesh(inputs, devices))
+    elif (
+        platform == "cpu"
         and mode.kernels
-        and not module.lowering_parameters.for_export
-        and getattr(module.axis_context, "num_devices", None) == 1
+        and not is_portable
+        and devices == 1
         and all(x.size and x.dtype in _KERNEL_TYPES for x in (*inputs, *ctx.avals_out))
         and operation.has_kernel(*inputs)
     ):
@@ -191,6 +218,12 @@ def _lower(ctx: Any, *operands: Any, operation: Operation, mode: Mode, cpu: bool
         form = functools.partial(operation.native, kernel, ctx.avals_out)
     with mode.entered():
         return mlir.lower_fun(form)(ctx, *operands)
+
+
+def _mesh(inputs: Types, devices: int | None) -> AbstractMesh:
+    meshes = jax.sharding.get_abstract_mesh(), *(x.sharding.mesh for x in inputs)
+    unnamed = AbstractMesh((devices or 1,), ("devices",), (jax.sharding.AxisType.Auto,))
+    return next((mesh for mesh in meshes if not mesh.empty), unnamed)
 
 
 def _jvp(inputs: Arrays, tangents: Any, *, operation: Operation, mode: Mode) -> Any:
@@ -243,8 +276,9 @@ def _primitive() -> Any:
     primitive.multiple_results = True
     primitive.def_impl(_evaluate)
     primitive.def_abstract_eval(_results)
-    mlir.register_lowering(primitive, functools.partial(_lower, cpu=False))
-    mlir.register_lowering(primitive, functools.partial(_lower, cpu=True), platform="cpu")
+    mlir.register_lowering(primitive, functools.partial(_lower, platform="other"))
+    for platform in ("cpu", "cuda"):
+        mlir.register_lowering(primitive, functools.partial(_lower, platform=platform), platform)
     ad.primitive_jvps[primitive] = _jvp
     ad.primitive_transposes[primitive] = _transpose
     batching.primitive_batchers[primitive] = _batch

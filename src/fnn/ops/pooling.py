@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from fnn.core.dtypes import floating, is_half, to_array, widened
 from fnn.core.errors import ArgumentError
 from fnn.ops.maxima import Maxima
-from fnn.ops.modes import is_tuned, replaceable
+from fnn.ops.modes import by_platform, replaceable
 from fnn.ops.windows import Padding, Sizes, Windows, check_padding, is_free, numpy_for, per_axis
 
 
@@ -163,6 +163,9 @@ def _real_cells(windows: Windows) -> ArrayLike:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _sums(x: jax.Array, windows: Windows) -> jax.Array:
-    if windows.stride == windows.window and is_tuned() and not is_free(*windows.size):
-        return windows.tiles(x).sum(windows.cell_axes)
-    return windows.reduce(x, x.dtype.type(0), lax.add)
+    def reduced(x: jax.Array) -> jax.Array:
+        return windows.reduce(x, x.dtype.type(0), lax.add)
+
+    if windows.stride != windows.window or is_free(*windows.size):
+        return reduced(x)
+    return by_platform(lambda x: windows.tiles(x).sum(windows.cell_axes), reduced, x)

@@ -18,6 +18,7 @@ from fnn.export.to_onnx.translation import Step, rule
 from fnn.nn import activations, resizing
 from fnn.nn import pooling as pooling_layers
 from fnn.ops import dot_attention, normalization, pooling, products
+from fnn.ops.masks import Band
 from fnn.ops.modes import Form
 from fnn.ops.operation import Arrays, Operation
 from fnn.ops.windows import Windows
@@ -167,17 +168,14 @@ def _attention(
     v: jax.Array,
     allowed: jax.Array | None,
     bias: jax.Array | None,
-    kept: jax.Array | None,
-    causal: bool,
+    dropping: dot_attention.Dropping | None,
+    band: Band,
     scale: float | None,
     algorithm: str,
 ) -> jax.Array:
-    if kept is not None:
-        return formula(q, k, v, allowed, bias, kept, causal, scale, "auto")
-    seen = allowed
-    if causal:
-        earlier = jnp.tri(q.shape[-3], dtype=bool)
-        seen = earlier if allowed is None else allowed & earlier
+    if dropping is not None:
+        return formula(q, k, v, allowed, bias, dropping, band, scale, "auto")
+    seen = band.within(allowed, jnp.arange(q.shape[-3]), k.shape[-3])
     k, v, hide = _hiding(k, v, seen)
     k, v = (jnp.repeat(x, q.shape[-2] // x.shape[-2], -2) for x in (k, v))
     scores = jnp.einsum("...qhd,...khd->...hqk", q, k)

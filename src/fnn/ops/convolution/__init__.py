@@ -1,6 +1,7 @@
 """Convolution and its transpose: their checks and their geometry."""
 
 import dataclasses
+import functools
 from typing import Literal, TypeAlias
 
 import jax
@@ -13,7 +14,7 @@ from fnn.core.errors import ArgumentError, ShapeError
 from fnn.ops.convolution.contractions import Contraction, Convolution, InputGradient
 from fnn.ops.convolution.direct import turned
 from fnn.ops.convolution.subpixel import output_size
-from fnn.ops.modes import is_tuned
+from fnn.ops.modes import by_platform
 from fnn.ops.windows import Padding, Sizes, Windows, check_padding, per_axis
 
 Algorithm: TypeAlias = Literal["auto", "direct"]
@@ -29,23 +30,36 @@ def conv(
     groups: int = 1,
     algorithm: Algorithm = "auto",
 ) -> jax.Array:
-    """Cross-correlate `x`, `(..., *spatial, in)`, with `weight`, `(*window, in // groups, out)`.
+    """Slide `weight` over `x` and sum the products, as PyTorch's `conv1d`, `conv2d` and `conv3d`.
 
-    `padding` is an integer, one for each axis, a `(before, after)` pair for each axis, `"VALID"`,
-    or `"SAME"`, which puts the odd cell at the end.
+    Args:
+        x: `(..., *spatial, in)`, with channels last. Integers give an exact integer result, if
+            `weight` holds integers too.
+        weight: `(*window, in // groups, out)`. Its rank decides the number of spatial axes.
+        stride: The step between windows: one integer, or one for each axis.
+        padding: Zeros at each end: an integer, one for each axis, a `(before, after)` pair for each
+            axis, `"VALID"` for none, or `"SAME"`, which puts the odd cell at the end.
+        dilation: The step between the cells of a window.
+        groups: The channels are split into so many groups, each convolved by itself.
+        algorithm: On the CPU, `"auto"` may use Winograd's transform on tiles of 6×6 pixels. Its
+            error is relative to the largest value in a tile, and a NaN reaches the whole tile. A
+            window of zeros still gives exactly zero. `"direct"` sums exactly the products of the
+            definition. Accelerators always use XLA's own convolution.
 
-    On the CPU, `algorithm="auto"` may use Winograd's transform on tiles of 6×6 pixels. Its error is
-    relative to the largest value in a tile, and a NaN reaches the whole tile. A window of zeros
-    still gives exactly zero. `"direct"` sums exactly the products of the definition. Accelerators
-    always use XLA's own convolution.
+    Returns:
+        `(..., *output, out)`, in the common type of `x` and `weight`. An axis of `n` cells with its
+        padding gives `(n - dilation · (window - 1) - 1) // stride + 1`.
+
+    Raises:
+        ShapeError: If the channels do not fit `weight`, or `x` is smaller than a window.
+        ArgumentError: If an option is out of range, or has the wrong number of entries.
 
     >>> fnn.ops.conv(jnp.ones((8, 28, 28, 1)), jnp.ones((5, 5, 1, 20)), stride=2).shape
     (8, 12, 12, 20)
     """
     x, weight, windows = _prepare(x, weight, stride, padding, dilation, groups, algorithm)
     windows.check_fit(x.shape)
-    x, groups = _one_output_each(x, weight, groups)
-    return _apply(Convolution(windows, groups, algorithm), x, weight)
+    return _apply(Convolution, windows, groups, algorithm, x, weight)
 
 
 def conv_transpose(
@@ -61,8 +75,24 @@ def conv_transpose(
 ) -> jax.Array:
     """Spread each cell of `x` over a window of the output, as PyTorch's `conv_transpose` does.
 
-    Shapes are as in `conv`. An axis of `n` cells becomes `(n - 1) · stride + span`, less `padding`
-    at each end and plus `output_padding` at the far end. `"SAME"` gives `n · stride`.
+    Args:
+        x: `(..., *spatial, in)`, with channels last.
+        weight: `(*window, in // groups, out)`. Its rank decides the number of spatial axes.
+        stride: The step between windows of the output: one integer, or one for each axis.
+        padding: Cells that are cut from each end of the output: an integer, one for each axis, a
+            `(before, after)` pair for each axis, or `"SAME"`, which gives `n · stride` cells.
+        output_padding: Cells that are added at the far end of each axis.
+        dilation: The step between the cells of a window.
+        groups: The channels are split into so many groups, each convolved by itself.
+        algorithm: `"direct"` rules out Winograd's transform on the CPU, which rounds otherwise.
+
+    Returns:
+        `(..., *output, out)`. An axis of `n` cells becomes `(n - 1) · stride + dilation ·
+        (window - 1) + 1`, less the padding and plus `output_padding`.
+
+    Raises:
+        ShapeError: If the channels do not fit `weight`, or the padding leaves no output.
+        ArgumentError: If an option is out of range, or `output_padding` comes with `"SAME"`.
 
     >>> fnn.ops.conv_transpose(jnp.ones((8, 7, 7, 4)), jnp.ones((2, 2, 4, 3)), stride=2).shape
     (8, 14, 14, 3)
@@ -81,8 +111,7 @@ def conv_transpose(
         raise ShapeError(f"padding {padding} leaves no output from an input of shape {x.shape}")
     # It is the gradient of the convolution that goes the other way.
     windows = dataclasses.replace(windows, size=size, padding=crop)
-    x, groups = _one_output_each(x, weight, groups)
-    return _apply(InputGradient(windows, groups, algorithm), x, turned(weight, groups))
+    return _apply(InputGradient, windows, groups, algorithm, x, weight)
 
 
 def _prepare(
@@ -121,13 +150,24 @@ def check_channels(shape: tuple[int, ...], channels: int, rank: int | None = Non
     raise ShapeError(f"expected an input of shape (..., {channels}); got {shape}{hint}")
 
 
-def _one_output_each(x: jax.Array, weight: jax.Array, groups: int) -> tuple[jax.Array, int]:
-    """The CPU's depthwise forms have one output for each input, so `x` repeats its channels."""
-    if weight.shape[-2] == 1 and 1 < groups < weight.shape[-1] and is_tuned():
-        return jnp.repeat(x, weight.shape[-1] // groups, -1), weight.shape[-1]
-    return x, groups
+def _apply(
+    kind: type[Contraction],
+    windows: Windows,
+    groups: int,
+    algorithm: Algorithm,
+    x: jax.Array,
+    weight: jax.Array,
+) -> jax.Array:
+    def in_groups(groups: int, x: jax.Array, weight: jax.Array) -> jax.Array:
+        contraction = kind(windows, groups, algorithm)
+        form = contraction.run if jnp.issubdtype(x.dtype, jnp.floating) else contraction.plain
+        weight = turned(weight, groups) if kind is InputGradient else weight
+        return windows.batched(lambda batch: form(batch, weight)[0], x)
 
+    def one_output_each(x: jax.Array, weight: jax.Array) -> jax.Array:
+        """The CPU's depthwise forms have one output for each input, so `x` repeats its channels."""
+        return in_groups(weight.shape[-1], jnp.repeat(x, weight.shape[-1] // groups, -1), weight)
 
-def _apply(contraction: Contraction, x: jax.Array, weight: jax.Array) -> jax.Array:
-    form = contraction.run if jnp.issubdtype(x.dtype, jnp.floating) else contraction.plain
-    return contraction.windows.batched(lambda batch: form(batch, weight)[0], x)
+    if weight.shape[-2] == 1 and 1 < groups < weight.shape[-1]:
+        return by_platform(one_output_each, functools.partial(in_groups, groups), x, weight)
+    return in_groups(groups, x, weight)

@@ -26,7 +26,8 @@ class Contraction(Operation):
     kernel_name: ClassVar[str]
 
     def plain(self, *inputs: jax.Array) -> Arrays:
-        return [self._apply(direct.Stock(self.windows, self.groups), *inputs)]
+        form = direct.Stock if jnp.issubdtype(inputs[0].dtype, jnp.inexact) else direct.Integers
+        return [self._apply(form(self.windows, self.groups), *inputs)]
 
     def on_cpu(self, *inputs: jax.Array) -> Arrays:
         form = direct.choose(self.windows, self.groups, *self._sizes(*inputs))

@@ -14,6 +14,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from fnn.ops.convolution.subpixel import subpixel
@@ -62,6 +63,36 @@ class Stock(Form):
         windows, ones = self.windows, (1,) * self.windows.rank
         flipped = jnp.flip(turned(w, self.groups), range(windows.rank))
         return _convolve(dy, flipped, ones, windows.reversed, windows.stride, windows.dilation)
+
+
+class Integers(Form):
+    """A matrix product for each cell of the window, since cuDNN refuses to convolve integers."""
+
+    def forward(self, x: jax.Array, w: jax.Array) -> jax.Array:
+        windows = self.windows
+        padded = windows.pad(x)
+        reach = [(m - 1) * s + 1 for m, s in zip(windows.output, windows.stride, strict=True)]
+        starts = np.indices(windows.window, np.int32).reshape(windows.rank, -1).T
+        starts *= np.int32(windows.dilation)
+
+        def add(y: jax.Array, cell: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+            shift = padded
+            for axis, (size, stride) in enumerate(zip(reach, windows.stride, strict=True), 1):
+                shift = lax.dynamic_slice_in_dim(shift, cell[0][axis - 1], size, axis)
+                shift = lax.slice_in_dim(shift, 0, size, stride, axis)
+            shift = shift.reshape(*shift.shape[:-1], self.groups, w.shape[-2])
+            return y + jnp.einsum("...gi,igo->...go", shift, cell[1]), None
+
+        cells = w.reshape(windows.cells, w.shape[-2], self.groups, w.shape[-1] // self.groups)
+        zero = jnp.zeros((x.shape[0], *windows.output, *cells.shape[-2:]), x.dtype)
+        # The first cell is outside the loop, so that the sum has the sharding of the operands.
+        y, _ = lax.scan(add, add(zero, (starts[0], cells[0]))[0], (starts[1:], cells[1:]))
+        return lax.collapse(y, -2)
+
+    def to_input(self, dy: jax.Array, w: jax.Array) -> jax.Array:
+        spread, windows = self.windows.transposed(dy)
+        flipped = jnp.flip(turned(w, self.groups), range(windows.rank))
+        return Integers(windows, self.groups).forward(spread, flipped)
 
 
 class ChannelsLast(Form):
