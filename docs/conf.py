@@ -12,6 +12,7 @@ extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "refer
 html_theme, html_title, html_show_copyright = "furo", "fnn", False
 myst_heading_anchors = 3
 default_role = "literal"
+smartquotes_action = "D"  # dashes alone: the quotes of an option such as "SAME" stay straight
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"  # Sphinx would expand the aliases
 autodoc_default_options = {
@@ -19,5 +20,4 @@ autodoc_default_options = {
     "exclude-members": "tree_flatten, tree_flatten_with_keys, tree_unflatten",
 }
 autodoc_inherit_docstrings = False
-napoleon_use_ivar = True
 toc_object_entries_show_parents = "hide"

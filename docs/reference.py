@@ -5,6 +5,7 @@ Annotations and defaults are read from the source. At run time an alias is gone:
 """
 
 import ast
+import collections
 import dataclasses
 import functools
 import inspect
@@ -21,6 +22,7 @@ TYPES = tomllib.loads(Path(__file__).with_name("types.toml").read_text(encoding=
 MEANINGS = {name: meaning for group in TYPES.values() for name, meaning in group.items()}
 # A name in an annotation. The words of a Literal are matched too, so that they can be passed over.
 WORD = re.compile(r"('[^']*'|[A-Za-z_][\w.]*)")
+SECTION = re.compile(r"^(Args|Attributes|Returns):\n((?:    .*\n|\n)+)", re.M)
 
 
 def is_ours(item):
@@ -70,11 +72,16 @@ def constructor(kind):
     return function if is_written and function is not inspect.unwrap(fnn.Module.__init__) else None
 
 
-def fields(kind):
-    """The annotated attributes of a class and its bases, as nodes by name."""
-    bases = [base for base in reversed(kind.__mro__) if is_ours(base)]
-    nodes = (node for base in bases for node in parsed(base).body)
-    return {node.target.id: node for node in nodes if isinstance(node, ast.AnnAssign)}
+def attribute_types(kind):
+    """From the bodies of a class and its bases, and from lines such as `self.step: int = 0`."""
+    types = {}
+    for body in map(parsed, filter(is_ours, reversed(kind.__mro__))):
+        for node in ast.walk(body):
+            if isinstance(node, ast.AnnAssign):
+                target = ast.unparse(node.target)
+                if node in body.body or target.startswith("self."):
+                    types[target.removeprefix("self.")] = text_of(node.annotation)
+    return types
 
 
 def written(item):
@@ -94,12 +101,13 @@ def written(item):
         if each:
             types[stars.get(each, "") + each.arg] = text_of(each.annotation)
             each.annotation = None
-    return Written(f"({ast.unparse(given)})", types, text_of(node.returns))
+    arguments = re.sub(r"=_\w+", "=...", ast.unparse(given))  # a private marker for "not given"
+    return Written(f"({arguments})", types, text_of(node.returns))
 
 
 def written_record(kind):
     """A dataclass or a named tuple, whose constructor has no source."""
-    nodes, shown, types = fields(kind), [], {}
+    annotations, shown, types = attribute_types(kind), [], {}
     factories = {
         f.name: f.default_factory for f in vars(kind).get("__dataclass_fields__", {}).values()
     }
@@ -109,7 +117,7 @@ def written_record(kind):
         factory = factories.get(name)
         default = factory() if callable(factory) else each.default
         shown.append(name if default is each.empty else f"{name}={default!r}")
-        types[name] = text_of(nodes[name].annotation)
+        types[name] = annotations[name]
     return Written(f"({', '.join(shown)})", types)
 
 
@@ -130,43 +138,44 @@ def linked(annotation):
     return rf"\ {''.join(map(markup, WORD.split(annotation)))}\ "
 
 
-def with_types(docstring, signature):
-    """A Google-style docstring, with its Args and Returns as fields that give the types."""
-    described, result = {}, ""
+def dashed(*parts):
+    return " -- ".join(filter(None, parts))
 
-    def take(match):
-        nonlocal result
-        body = textwrap.dedent(match[2]).strip()
-        if match[1] == "Returns":
-            result = body
-            return ""
-        for entry in re.split(r"\n+(?=\S)", body):
-            names, _, text = entry.partition(":")
-            key = tuple(name.strip(" *") for name in names.split(","))
-            described[key] = inspect.cleandoc(text)
-        return ""
 
-    rest = re.sub(r"^(Args|Returns):\n((?:    .*\n|\n)+)", take, docstring + "\n", flags=re.M)
-    starred = {name.lstrip("*"): name for name in signature.types}
-    known = {name for names in described for name in names}
-    described |= {(name,): "" for name in starred if name not in known}
+def bullets(section, types, required=()):
+    """The entries of a section, with a type beside each name. The `required` all get an entry."""
+    described = {}
+    for entry in filter(None, re.split(r"\n+(?=\S)", section)):
+        names, _, text = entry.partition(":")
+        described[tuple(name.strip() for name in names.split(","))] = inspect.cleandoc(text)
+    known = {name.lstrip("*") for names in described for name in names}
+    described |= {(name,): "" for name in required if name.lstrip("*") not in known}
+    shown = {name.lstrip("*"): (name, kind) for name, kind in types.items()}
 
     def head(name):
-        name = starred.get(name, name)
-        kind = signature.types.get(name)
+        name, kind = shown.get(name.lstrip("*"), (name, ""))
         return f"**{escaped(name)}**" + (f" ({linked(kind)})" if kind else "")
 
-    def dashed(*parts):
-        return " -- ".join(filter(None, parts))
+    entries = (dashed(", ".join(map(head, names)), text) for names, text in described.items())
+    return "\n".join("* " + entry.replace("\n", "\n  ") for entry in entries)
 
-    entries = [dashed(", ".join(map(head, names)), text) for names, text in described.items()]
-    bullets = "\n".join("* " + entry.replace("\n", "\n  ") for entry in entries)
-    returned = linked(signature.result) if signature.result not in ("", "None") else ""
-    sections = {"Parameters": bullets, "Returns": dashed(returned, result)}
+
+def with_types(docstring, signature, attributes=None):
+    """A Google-style docstring, with its Args, Attributes and Returns as fields that give types."""
+    sections = collections.defaultdict(str)
+    for title, body in SECTION.findall(docstring + "\n"):
+        sections[title] += textwrap.dedent(body).strip() + "\n"
+    result = linked(signature.result) if signature.result not in ("", "None") else ""
+    bodies = {
+        "Parameters": bullets(sections["Args"], signature.types, required=signature.types),
+        "Attributes": bullets(sections["Attributes"], attributes or {}),
+        "Returns": dashed(result, inspect.cleandoc(sections["Returns"])),
+    }
     shown = "".join(
-        f":{title}:\n{textwrap.indent(body, '   ')}\n\n" for title, body in sections.items() if body
+        f":{title}:\n{textwrap.indent(body, '   ')}\n\n" for title, body in bodies.items() if body
     )
-    later = re.search(r"^(Attributes:|Yields:|Raises:|>>> )|\Z", rest, re.M).start()
+    rest = SECTION.sub("", docstring + "\n")
+    later = re.search(r"^(Yields:|Raises:|>>> )|\Z", rest, re.M).start()
     return f"{rest[:later]}\n{shown}{rest[later:]}"
 
 
@@ -174,6 +183,7 @@ def class_docstring(kind):
     """With that of its `__init__`, where classes that share one describe its arguments."""
     own, function = inspect.cleandoc(kind.__doc__ or ""), constructor(kind)
     shared = inspect.cleandoc(function.__doc__ or "") if function else ""
+    shared = re.sub(r"\A.*\.\n\n", "", shared)  # the class's own summary stands for this one
     prose = re.search(r"^[A-Z]\w+:$|^>>> |\Z", own, re.M).start()
     return "\n\n".join(filter(None, [own[:prose], shared, own[prose:]]))
 
@@ -185,11 +195,17 @@ def show_signature(app, what, name, item, options, signature, returns):
 
 def show_docstring(app, what, name, item, options, lines):
     if is_class(item):
-        lines[:] = with_types(class_docstring(item), written(item)).splitlines()
+        text = with_types(class_docstring(item), written(item), attribute_types(item))
+        lines[:] = text.splitlines()
     elif inspect.isroutine(item):
         lines[:] = with_types("\n".join(lines), written(item)).splitlines()
     elif isinstance(item, property):
         lines += ["", f":Type: {linked(written(item.fget).result)}", ""]
+
+
+def skip_member(app, what, name, item, skip, options):
+    """A named tuple's fields are among its arguments, and their docstrings say nothing."""
+    return True if (item.__doc__ or "").startswith("Alias for field") else None
 
 
 @functools.cache
@@ -266,5 +282,6 @@ def setup(app):
     (folder := Path(app.srcdir, "api")).mkdir(exist_ok=True)
     for name, lines in (pages | {"types": types_page(), "index": index_page()}).items():
         (folder / f"{name}.rst").write_text("\n".join(lines), encoding="utf-8")
+    app.connect("autodoc-skip-member", skip_member)
     app.connect("autodoc-process-signature", show_signature)
     app.connect("autodoc-process-docstring", show_docstring, priority=400)  # before Napoleon

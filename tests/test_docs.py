@@ -121,9 +121,9 @@ Returns:
 
 
 def test_the_reference_shows_a_shared_constructor_under_each_class():
-    shared = inspect.cleandoc(fnn.nn.Conv1d.__init__.__doc__)
+    arguments = inspect.cleandoc(fnn.nn.Conv1d.__init__.__doc__).split("Args:")[1]
     for kind in (fnn.nn.Conv1d, fnn.nn.Conv2d):
-        assert shared in reference.class_docstring(kind)
+        assert arguments in reference.class_docstring(kind)
         assert reference.written(kind).types["window"] == "Sizes"
     for kind in (fnn.Module, fnn.nn.Identity, fnn.Interrupted):
         assert reference.class_docstring(kind).split() == kind.__doc__.split()
