@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeAlias
 
-import platformdirs
 
 from fnn.core.errors import ArgumentError, FileError
 
@@ -38,6 +37,8 @@ def local(path: PathLike) -> Path:
 
 def cache_folder() -> Path:
     """Where downloads and compilations are kept."""
+    import platformdirs
+
     return local(os.environ.get("FNN_CACHE") or platformdirs.user_cache_dir("fnn"))
 
 

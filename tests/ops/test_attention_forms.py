@@ -348,7 +348,7 @@ def test_cudnn_is_tried_once_and_passed_over_if_it_fails(fused, warning, monkeyp
     (inputs, _), mask = halves((4,), 37, 37), KEY_MASKS["right"][:, None, None]
     for _ in range(2):
         trace = jax.make_jaxpr(lambda *qkv: attention(*qkv, mask=mask, causal=True))(*inputs)
-    assert ("fused=True" in str(trace)) == (warning is None)
+    assert ("on_cudnn=True" in str(trace)) == (warning is None)
     assert [bool(re.search(warning, str(w.message))) for w in recwarn] == [True] * bool(warning)
 
 

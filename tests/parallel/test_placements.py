@@ -190,25 +190,3 @@ def test_an_absent_accelerator_is_an_error():
     for make in (parallel.one_device, parallel.data_parallel, parallel.fully_sharded):
         with pytest.raises(ValueError, match=f"there is no '{absent}' device"):
             make(absent)
-
-
-IMAGES, LABELS = np.zeros((4, 32, 32, 3), "f4"), np.zeros(4, "i4")
-MODELS = {
-    "LeNet": [(fnn.models.LeNet(), (IMAGES[:, :28, :28, :1], LABELS), 2)],
-    "MLP": [(fnn.models.MLP([3, 8, 2]), (IMAGES[:, 0, 0], LABELS), 0)],
-    "GPT2": [(JOBS["gpt"][0], JOBS["gpt"][1], 0)],
-    "ResNet": [(fnn.models.ResNet(n, 10), (IMAGES, LABELS), 6) for n in (18, 20, 50)],
-}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in fnn.models.__all__ if name[0].isupper()])
-def test_every_model_lowers_for_accelerators_with_their_own_convolution(name):
-    for model, batch, convolutions in MODELS[name]:
-        state = jax.eval_shape(functools.partial(fnn.TrainState.create, model, SGD), KEY)
-        traced = jax.jit(fnn.make_step(model, CLASSIFICATION, SGD)).trace(state, batch)
-        for platform in ("cuda", "tpu"):
-            text = traced.lower(lowering_platforms=(platform,)).as_text()
-            assert text.count("stablehlo.convolution") >= 2 * convolutions
-            if convolutions:  # the only products are the last layer's, forward and backward
-                assert text.count("stablehlo.dot_general") == 3

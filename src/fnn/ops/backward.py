@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
 from fnn.ops.operation import Arrays, Gaps, Kernel, Operation, Types, of_some, pick
@@ -23,6 +24,16 @@ class WithBackward(Operation):
     def backward(self, kernel: Kernel, inputs: Arrays, outputs: Arrays, cotangents: Arrays) -> Gaps:
         """A gradient for each input of floats. XLA drops those that are not used."""
         raise NotImplementedError
+
+    def fused(self, mesh: AbstractMesh, *inputs: jax.Array) -> Arrays:
+        """If it `has_gpu_form`, that form. It needs a derivative in reverse mode only."""
+        raise NotImplementedError
+
+    def on_gpu(self, mesh: AbstractMesh, *inputs: jax.Array) -> Arrays:
+        # The gradient begins with just this forward pass, so that XLA can merge the two.
+        floats = [i for i, x in enumerate(inputs) if jnp.issubdtype(x.dtype, jnp.floating)]
+        varied = of_some(functools.partial(self.fused, mesh), inputs, floats)
+        return list(jax.vjp(varied, *pick(inputs, floats))[0])
 
     def jvp(self, inputs: Arrays, tangents: Gaps) -> tuple[Arrays, Gaps]:
         outputs = self.run(*inputs)
@@ -87,7 +98,7 @@ class _Gradient(_Derivative):
         return list(jax.vjp(fn, *point)[1](list(directions)))
 
     def on_gpu(self, mesh: AbstractMesh, *operands: jax.Array) -> Arrays:
-        return self._of(functools.partial(self.operation.on_gpu, mesh), operands)
+        return self._of(functools.partial(self.operation.fused, mesh), operands)
 
     def native(self, kernel: Kernel, results: Types, *operands: jax.Array) -> Arrays:
         return pick(self.operation.backward(kernel, *self._split(operands)), self.live)

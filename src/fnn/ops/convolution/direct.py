@@ -199,7 +199,7 @@ def turned(w: jax.Array, groups: int) -> jax.Array:
 def _transposed(
     linear: Callable[[jax.Array], jax.Array], shape: tuple[int, ...], dy: jax.Array
 ) -> jax.Array:
-    gradient: jax.Array = jax.vjp(linear, jnp.zeros(shape, dy.dtype))[1](dy)[0]
+    gradient: jax.Array = jax.vjp(linear, jnp.zeros_like(dy, shape=shape))[1](dy)[0]
     return gradient
 
 

@@ -54,7 +54,7 @@ class _Attention(WithBackward):
     band: Band
     masked: bool
     dropped: bool
-    fused: bool
+    on_cudnn: bool
 
     per_example = (0, 1, 2, 3, 4)
 
@@ -64,9 +64,9 @@ class _Attention(WithBackward):
         return [formula.attend(q, k, v, *masks, self.band)]
 
     def has_gpu_form(self) -> bool:
-        return self.fused
+        return self.on_cudnn
 
-    def on_gpu(self, mesh: AbstractMesh, *inputs: jax.Array) -> Arrays:
+    def fused(self, mesh: AbstractMesh, *inputs: jax.Array) -> Arrays:
         q, k, v, allowed, _ = inputs
         if q.shape[0] > cudnn.MAX_BATCH:
             return self.plain(*inputs)
