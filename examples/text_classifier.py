@@ -46,8 +46,8 @@ counts = collections.Counter(word for text in texts[:split] for word in text)
 known = [word for word, count in counts.most_common(20_000) if count > 1]
 numbers = {word: number for number, word in enumerate(known, 1)}  # 0 is any other word
 tokens = [[numbers.get(word, 0) for word in text] for text in texts]
-data = fnn.data.RaggedBatches((tokens[:split], labels[:split]), 32, sizes=3, shuffle=True)
-validation = fnn.data.RaggedBatches((tokens[split:], labels[split:]), 32, sizes=2)
+data = fnn.data.RaggedBatches((tokens[:split], labels[:split]), 32, buckets=3, shuffle=True)
+validation = fnn.data.RaggedBatches((tokens[split:], labels[split:]), 32, buckets=2)
 
 model = Classifier(len(known) + 1, args.width, len(classes))
 objective = fnn.supervised(

@@ -32,7 +32,7 @@ def members(name, kind):
     for key in sorted({key for base in bases for key in vars(base)}):
         member = getattr(kind, key)
         written = inspect.isroutine(member) or isinstance(member, property)
-        if written and (key == "__call__" or not key.startswith(("_", "tree_"))):
+        if written and (key == "__call__" or not key.startswith("_")):
             yield f"{name}.{key}", member
 
 
@@ -62,7 +62,8 @@ def function_of(item):
     """What a call runs, or None where users make no call."""
     if not inspect.isclass(item):
         return None if isinstance(item, property) else item
-    made_by_fnn = issubclass(item, BaseException) or "the constructor is not public" in item.__doc__
+    words = " ".join(item.__doc__.split())
+    made_by_fnn = issubclass(item, BaseException) or "constructor is not public" in words
     return None if made_by_fnn else item.__init__ if is_ours(item.__init__) else item
 
 

@@ -13,9 +13,9 @@ from fnn.core.errors import (
     DefinitionError,
     EffectError,
     Error,
-    ExtraError,
     FileError,
     FrozenError,
+    MissingExtraError,
     ShapeError,
     TreeError,
 )
@@ -24,7 +24,7 @@ from fnn.core.paths import Selector, select
 from fnn.core.rewriting import paths_of
 from fnn.core.weighted import Weighted
 from fnn.nn.lora import add_lora, merge_lora
-from fnn.nn.parametrization import fold, parametrize, unfold
+from fnn.nn.parametrization import init_parametrizations, merge_parametrizations, parametrize
 from fnn.nn.summaries import summary
 from fnn.nn.surgery import capture, evaluating, replace, with_precision
 from fnn.store.checkpoints import Checkpoints
@@ -72,12 +72,12 @@ __all__ = [
     "EffectError",
     "Error",
     "Every",
-    "ExtraError",
     "FileError",
     "FrozenError",
     "History",
     "Initializer",
     "Interrupted",
+    "MissingExtraError",
     "Module",
     "Objective",
     "Params",
@@ -102,9 +102,9 @@ __all__ = [
     "evaluating",
     "export",
     "fit",
-    "fold",
     "global_step",
     "init",
+    "init_parametrizations",
     "interop",
     "is_training",
     "iterate",
@@ -112,6 +112,7 @@ __all__ = [
     "losses",
     "make_step",
     "merge_lora",
+    "merge_parametrizations",
     "metrics",
     "models",
     "next_key",
@@ -131,6 +132,5 @@ __all__ = [
     "supervised",
     "transfer",
     "unbind",
-    "unfold",
     "with_precision",
 ]

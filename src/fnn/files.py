@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeAlias
 
-
 from fnn.core.errors import ArgumentError, FileError
 
 PathLike: TypeAlias = str | os.PathLike[str]

@@ -231,3 +231,19 @@ def test_a_resumed_run_keeps_the_checkpoints_that_it_was_told_to(cli):
     cli(f"{train} --set train.epochs=7 --set train.max_to_keep=50")
     cli(f"{train} --set train.epochs=8 --resume")
     assert len(fnn.Checkpoints("run/checkpoints").steps()) == 8
+
+
+@pytest.mark.slow
+def test_the_keys_for_a_gpus_arithmetic_reach_xla_and_stay_with_the_run(tmp_path):
+    def compiled(*command):
+        dump = tmp_path / command[0]
+        env = {"XLA_FLAGS": f"--xla_dump_to={dump}", "JAX_ENABLE_COMPILATION_CACHE": "false"}
+        python("-m", "fnn", *command, cwd=tmp_path, env=env)
+        paths = *dump.glob("*.txt"), *dump.glob("*.debug_options")
+        return "".join(path.read_text() for path in paths)
+
+    keys = "train.deterministic=true", "train.tf32=false", "train.epochs=1", "data.on_device=false"
+    trained = compiled("train", "housing", *(f"--set={key}" for key in keys))
+    assert "xla_gpu_deterministic_ops: true" in trained
+    assert "operand_precision={highest,highest}" in trained
+    assert "operand_precision={highest,highest}" in compiled("eval", "runs/housing")

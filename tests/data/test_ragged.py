@@ -23,7 +23,7 @@ def test_each_example_comes_once_whole_and_with_its_own_columns(seed):
     words = texts(count, seed)
     frames = [np.ones((len(text) // 2, 2)) * i for i, text in enumerate(words)]
     data = RaggedBatches(
-        {"x": (words, frames), "i": [*range(count)]}, size, shuffle=shuffle, fill=-1, sizes=3
+        {"x": (words, frames), "i": [*range(count)]}, size, shuffle=shuffle, fill=-1, buckets=3
     )
     seen, shapes = [], set()
     for batch in itertools.chain(data, data):
@@ -42,7 +42,7 @@ def test_each_example_comes_once_whole_and_with_its_own_columns(seed):
 
 def test_the_chosen_sizes_give_the_least_padding_and_shuffled_batches_use_them():
     words = texts(400)
-    lengths, data = np.array([*map(len, words)]), RaggedBatches(words, 4, shuffle=True, sizes=3)
+    lengths, data = np.array([*map(len, words)]), RaggedBatches(words, 4, shuffle=True, buckets=3)
 
     def cells(sizes):
         return np.array(sizes)[np.searchsorted(sizes, lengths)].sum()
@@ -63,13 +63,13 @@ def test_a_run_resumes_exactly_and_refuses_other_data(tmp_path):
     )
     words = texts(22)
 
-    def run(words=words, sizes=2, **options):
-        data = RaggedBatches((words, np.arange(22.0)), 4, shuffle=True, sizes=sizes)
+    def run(words=words, buckets=2, **options):
+        data = RaggedBatches((words, np.arange(22.0)), 4, shuffle=True, buckets=buckets)
         objective = fnn.supervised(fnn.losses.squared_error)
         return fit(model, objective, optax.adam(0.1), data, epochs=3, **options)
 
     run(max_steps=8, checkpoints=tmp_path)
-    for other in {"sizes": 1}, {"words": [text[::-1] for text in words]}:
+    for other in {"buckets": 1}, {"words": [text[::-1] for text in words]}:
         with pytest.raises(fnn.ArgumentError, match="cannot resume"):
             run(checkpoints=tmp_path, **other)
     (state, history), whole = run(checkpoints=tmp_path), run()

@@ -76,7 +76,7 @@ def test_a_step_that_is_passed_over_is_not_counted():
 def test_a_metric_with_fresh_functions_and_its_own_merge_compiles_once():
     def objective(model, x):
         highest = metrics.Tally(
-            x.max(), lambda top: top * factor, lambda a, b: (a + b + abs(a - b)) / 2
+            x.max(), lambda top: top * factor, merge=lambda a, b: (a + b + abs(a - b)) / 2
         )
         return {"loss": model(x), "highest": highest}
 
@@ -107,7 +107,7 @@ def test_predict_batches_gives_what_one_call_would(placement):
     assert_close(got, fnn.predict(*job, x))
     assert type(got[0]) is np.ndarray
     pairs = iter(fnn.data.Batches((x, y), 8))
-    assert_close(fnn.predict_batches(*job, pairs, fn=lambda m, batch: m(batch[0])[0]), got[0])
+    assert_close(fnn.predict_batches(*job, pairs, method=lambda m, batch: m(batch[0])[0]), got[0])
 
 
 def test_predict_batches_holds_a_few_outputs_on_the_device():
@@ -133,7 +133,7 @@ def test_predict_batches_says_when_rows_would_not_line_up():
         (iter([]), None, "no batches"),
     ]:
         with pytest.raises(ValueError, match=message):
-            fnn.predict_batches(nn.Tanh(), {}, {}, batches, fn=fn)
+            fnn.predict_batches(nn.Tanh(), {}, {}, batches, method=fn)
 
 
 @pytest.mark.filterwarnings("ignore:the AUC is rough")

@@ -52,7 +52,7 @@ def test_any_padding_gives_what_each_prompt_gives_alone(params):
 
 def test_a_model_of_ones_own_stops_early_and_streams():
     streamed, job = [], (Counter(), {}, [[1], [3]], 7)
-    tokens = generate(*job, stop=[4, 9], fill=-100, stream=streamed.append)
+    tokens = generate(*job, stop=[4, 9], fill=-100, on_tokens=streamed.append)
     assert tokens.tolist() == [[1, 2, 4, *[-100] * 4], [3, 6, 2, 4, *[-100] * 3]]
     assert np.array_equal(np.transpose(streamed), tokens[:, :4])
     assert generate(*job, stop=4).tolist() == [[1, 2, *[4] * 5], [3, 6, 2, *[4] * 4]]

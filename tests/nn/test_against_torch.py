@@ -183,7 +183,7 @@ def test_layers_on_images_with_ties(layer, twin, train):
             (nn.Pad([(4, 0), (1, 2)], mode=mode), twin((1, 2, 4, 0)))
             for mode, twin in MODES.items()
         ),
-        (nn.Resize((8, 3)), T.Upsample((8, 3))),
+        (nn.Resize((8, 3), method="nearest"), T.Upsample((8, 3))),
         (nn.Upsample(2, method="cubic"), T.Upsample(scale_factor=2, mode="bicubic")),
         *(
             (

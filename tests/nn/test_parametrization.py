@@ -44,13 +44,13 @@ predict = jax.jit(fnn.predict, static_argnums=0)
 def test_weight_norm_changes_no_output_and_folds_back():
     model = fnn.parametrize(PLAIN, WEIGHTS, nn.WeightNorm)
     plain = jax.jit(PLAIN.init)(KEY), jax.tree.map(lambda x: x + 0.5, PLAIN.init_buffers())
-    params, buffers = fnn.unfold(model, *plain)
+    params, buffers = fnn.init_parametrizations(model, *plain)
     assert_close(params, jax.jit(model.init)(KEY))
     assert_close(predict(model, params, buffers, X), predict(PLAIN, *plain, X))
     assert pickle.loads(pickle.dumps(model)) == model != PLAIN
 
     moved = jax.tree.map(lambda x: x + normal(*x.shape), params)
-    folded = fnn.fold(model, moved, buffers)
+    folded = fnn.merge_parametrizations(model, moved, buffers)
     assert folded[0] == PLAIN
     assert_close(predict(*folded, X), predict(model, moved, buffers, X))
     lengths = np.linalg.norm(folded[1]["tower"]["0"]["weight"], axis=1)
@@ -63,7 +63,7 @@ def test_spectral_norm_follows_the_weight_through_training():
     state, _ = fnn.fit(model, objective, optax.sgd(0.003), [(X, -X)] * 30, progress=False)
     assert np.asarray(state.buffers["weight_parametrization"]["u"]).all()
     for buffers in state.buffers, model.init_buffers():
-        weights = fnn.fold(model, state.params, buffers)[1]["weight"]
+        weights = fnn.merge_parametrizations(model, state.params, buffers)[1]["weight"]
         assert_close(np.linalg.norm(weights, 2, (1, 2)), np.ones(2), 1e-3)
 
 
@@ -94,7 +94,7 @@ def test_weights_of_zero_stay_finite_and_can_learn():
         grads = jax.grad(lambda p, m=model: m.run(p, training(m), X)[0].sum())(model.init(KEY))
         assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(grads))
     moved = jax.tree.map(lambda p, g: p - 1e-6 * g, model.init(KEY), grads)
-    assert 0 < abs(fnn.fold(model, moved, {})[1]["weight"]).max() < 1e-4
+    assert 0 < abs(fnn.merge_parametrizations(model, moved, {})[1]["weight"]).max() < 1e-4
 
 
 def test_a_weight_is_not_inverted_twice():
@@ -108,10 +108,10 @@ def test_a_weight_is_not_inverted_twice():
     plain = nn.Sequential(norm=nn.LayerNorm(4), fc=nn.Linear(4, 2))
     first = fnn.parametrize(plain, "norm/weight", Positive())
     second = fnn.parametrize(first, "fc/weight", nn.WeightNorm)
-    arrays = fnn.unfold(first, plain.init(KEY), {})
+    arrays = fnn.init_parametrizations(first, plain.init(KEY), {})
     with pytest.raises(fnn.ArgumentError, match="only="):
-        fnn.unfold(second, *arrays)
-    params, _ = fnn.unfold(second, *arrays, only="fc")
+        fnn.init_parametrizations(second, *arrays)
+    params, _ = fnn.init_parametrizations(second, *arrays, only="fc")
     assert_close(second.apply(params, X), plain.apply(plain.init(KEY), X))
 
 
@@ -143,9 +143,9 @@ def test_mistakes_are_named():
             ),
             "must return",
         ),
-        (lambda: fnn.fold(layer, layer.init(KEY), {}), "no parametrization"),
-        (lambda: fnn.unfold(model, {}, {}), "missing: weight"),
-        (lambda: fnn.merge_lora(*adapted), "fnn.fold first"),
+        (lambda: fnn.merge_parametrizations(layer, layer.init(KEY), {}), "no parametrization"),
+        (lambda: fnn.init_parametrizations(model, {}, {}), "missing: weight"),
+        (lambda: fnn.merge_lora(*adapted), "fnn.merge_parametrizations first"),
     ]:
         with pytest.raises(ValueError, match=message):
             attempt()

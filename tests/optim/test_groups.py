@@ -109,7 +109,7 @@ def test_frozen_copies_keep_every_bit_and_the_rest_train_as_if_alone():
 
 def test_norms_are_those_of_the_trained_parameters():
     optimizer = fnn.optim.freeze(optax.chain(optax.clip(0.01), optax.sgd(0.5)), "head/bias")
-    state, (row,) = fit(MODEL, REGRESSION, optimizer, [BATCH], norms="*")
+    state, (row,) = fit(MODEL, REGRESSION, optimizer, [BATCH], report_norms="*")
     grads = jax.grad(lambda p: ((MODEL.apply(p, BATCH[0])[:, 0] - BATCH[1]) ** 2).mean())(PARAMS)
     moves = jax.tree.map(lambda g: 0.5 * np.clip(g, -0.01, 0.01), grads)
     expected = {}
@@ -119,7 +119,9 @@ def test_norms_are_those_of_the_trained_parameters():
         parts |= {f"/blocks/{i}": [x[i] for x in blocks] for i in range(3)}
         expected |= {kind + n: np.linalg.norm(np.concatenate(xs, None)) for n, xs in parts.items()}
     assert {name: x for name, x in row.items() if "norm" in name} == pytest.approx(expected, 1e-4)
-    overall = jax.eval_shape(fnn.make_step(MODEL, REGRESSION, optimizer, norms=True), state, BATCH)
+    overall = jax.eval_shape(
+        fnn.make_step(MODEL, REGRESSION, optimizer, report_norms=True), state, BATCH
+    )
     assert {*overall[1]} == {"loss", "grad_norm", "update_norm", "param_norm"}
 
 
@@ -127,7 +129,7 @@ def test_norms_are_by_copy_only_in_a_repeat_and_show_an_explosion():
     body = nn.Sequential(*(nn.Repeat(nn.Linear(3, 3), 2) for _ in range(2)))
     model = nn.Sequential(body=body, head=nn.Linear(3, 1))
     batch = 1e11 * BATCH[0], BATCH[1]
-    state, (row,) = fit(model, REGRESSION, optax.sgd(0.0), [batch], norms="*")
+    state, (row,) = fit(model, REGRESSION, optax.sgd(0.0), [batch], report_norms="*")
     assert "param_norm/body/0" not in row
     grads = flatten(fnn.compute_gradients(model, REGRESSION, state, batch)[0])
     expected = np.sqrt(sum((np.float64(x) ** 2).sum() for x in grads.values()))
@@ -139,7 +141,7 @@ def test_a_plateau_between_groups_is_in_the_history():
     inner = fnn.optim.groups({"head/weight": injected(0.01), "head/bias": injected(0.01)})
     chained = optax.chain(inner, fnn.optim.on_validation(plateau))
     optimizer = fnn.optim.groups({"blocks": injected(0.01), "head": chained})
-    options = {"epochs": 4, "validation": [BATCH], "norms": "head"}
+    options = {"epochs": 4, "validation": [BATCH], "report_norms": "head"}
     row = fit(MODEL, REGRESSION, optimizer, [BATCH], **options)[1][-1]
     used = row["update_norm/head"] / row["grad_norm/head"]
     assert row["learning_rate/head/head/bias"] == pytest.approx(used, 1e-3) and used < 0.006

@@ -17,6 +17,7 @@ import numpy as np
 import pytest
 
 import fnn
+from fnn.parallel.group import reporting_losses
 from tests.support import ROOT, assert_close, assert_identical, python
 
 TRAIN = "-m", "fnn", "train", "mnist", "--set", "train.epochs=1"
@@ -160,3 +161,19 @@ def test_nothing_is_detected_or_exposed_unless_asked(monkeypatch):
         with pytest.raises(ValueError, match=message):
             fnn.parallel.initialize(*arguments)
     assert joined.call_count == 2
+
+
+@pytest.mark.parametrize("cause", ["NCCL operation failed: out of memory", "Gloo: peer closed"])
+def test_a_failed_collective_keeps_its_cause_in_the_message(cause, monkeypatch):
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    with pytest.raises(fnn.ClusterError) as caught, reporting_losses(), reporting_losses():
+        raise jax.errors.JaxRuntimeError(cause)
+    assert str(caught.value).count(cause) == 1 and "last checkpoint" in str(caught.value)
+
+
+def test_mutual_tls_is_never_ignored(monkeypatch):
+    monkeypatch.setenv("JAX_MTLS_CERT_FILE", "certificate.pem")
+    monkeypatch.setattr(jax, "config", mock.Mock(spec=["update"]))  # as in JAX 0.10
+    monkeypatch.setattr(jax.distributed, "initialize", mock.Mock())
+    with pytest.raises(fnn.ClusterError, match="has no mutual TLS"):
+        fnn.parallel.initialize("127.0.0.1:1", 2, 0)

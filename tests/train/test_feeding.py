@@ -1,6 +1,7 @@
 """How data reaches the step: in blocks, from files, and from loaders of the user's own."""
 
 import sys
+import types
 
 import jax
 import numpy as np
@@ -38,20 +39,46 @@ def assert_resumes_exactly(make, folder, stops=(2, 6, 9)):
 
 @pytest.mark.parametrize("mapped", [False, True])
 def test_large_and_mapped_arrays_go_in_blocks_to_the_same_result(mapped, tmp_path, monkeypatch):
-    def make(x):
-        return Batches((x, Y), 5, shuffle=True)
+    def make(x, shuffle=True):
+        return Batches((x, Y), 5, shuffle=shuffle, on_device=None if mapped else False)
 
-    expected = fit(make(X), epochs=3, validation=Batches((X, Y), 5))
+    expected = fit(Batches((X, Y), 5, shuffle=True), epochs=3, validation=Batches((X, Y), 5))
     np.save(tmp_path / "x.npy", X)
     x = np.load(tmp_path / "x.npy", mmap_mode="r") if mapped else X
-    monkeypatch.setattr(blocks, "MAX_COPIED_BYTES", 2**20 if mapped else 0)
     monkeypatch.setattr(blocks, "BLOCK_BYTES", 500)  # 4 of the 9 full batches
     jax.clear_caches()
     with compilations() as names:
-        state, history = fit(make(x), epochs=3, validation=Batches((x, Y), 5))
+        state, history = fit(make(x), epochs=3, validation=make(x, False))
     assert names.count("jit(_many)") == 2  # once to train and once to validate
     assert_close((state.params, [*history]), (expected[0].params, [*expected[1]]), 1e-4)
     assert_resumes_exactly(lambda: make(x), tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    ("stats", "on_device", "is_whole"),
+    [
+        ({"bytes_limit": 2**36, "bytes_in_use": 2**36 - 4 * X.nbytes}, None, True),
+        ({"bytes_limit": 2**36, "bytes_in_use": 2**36 - 3 * X.nbytes}, None, False),
+        ({"bytes_limit": 2**36, "bytes_in_use": 2**36}, True, True),
+        ({"bytes_limit": 2**36, "bytes_in_use": 0}, False, False),
+        (None, None, True),
+    ],
+)
+def test_data_stays_on_the_device_only_within_its_free_memory(
+    stats, on_device, is_whole, monkeypatch
+):
+    device = types.SimpleNamespace(memory_stats=lambda: stats)
+    monkeypatch.setattr(blocks, "default_device", lambda: device)
+    assert blocks.Blocks(Batches(X, 5, on_device=on_device), None, True).is_whole == is_whole
+
+
+def test_rows_of_a_mapped_file_are_kept_on_the_device_on_request(tmp_path):
+    np.save(tmp_path / "x.npy", X)
+    mapped = fnn.data.split((np.load(tmp_path / "x.npy", mmap_mode="r"), Y), 0.25)[0]
+    got = fit(Batches(mapped, 6, shuffle=True, on_device=True))
+    assert_close(
+        got[0].params, fit(Batches(fnn.data.split((X, Y), 0.25)[0], 6, shuffle=True))[0].params
+    )
 
 
 PRIVATE_MEMORY = """

@@ -31,7 +31,8 @@ from fnn.train.step.state import TrainState
 
 # The keys that may change when a run resumes, since they alter no step that it has taken.
 _FREE_KEYS = {
-    *("data.path", "data.target_path", "data.stream", "train.tensorboard"),
+    *("data.path", "data.target_path", "data.stream", "data.on_device"),
+    *("train.tensorboard", "train.deterministic", "train.tf32"),
     *("train.epochs", "train.max_steps", "train.validate_every", "train.patience"),
     *("train.checkpoint_every", "train.max_to_keep", "train.keep_best", "train.use_best"),
     *("parallel.placement", "parallel.devices", "parallel.scheduler"),

@@ -7,6 +7,7 @@ import warnings
 import jax
 
 import fnn
+from fnn.cli.schema import Train
 from fnn.files import cache_folder
 from fnn.ops import native
 from fnn.ops.modes import is_tuned
@@ -25,6 +26,15 @@ def keep_compilations() -> None:
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_compilation_cache_max_size", _MAX_CACHE_BYTES)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def set_arithmetic(settings: Train) -> None:
+    """Call it before anything uses JAX, since XLA reads its flags once. Of two, the last holds."""
+    if settings.deterministic is not None:
+        flag = f"--xla_gpu_deterministic_ops={str(settings.deterministic).lower()}"
+        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flag}".strip()
+    if settings.tf32 is not None:
+        jax.config.update("jax_default_matmul_precision", None if settings.tf32 else "highest")
 
 
 def versions() -> str:

@@ -59,7 +59,7 @@ def model(config: schema.Config, preprocessing: Preprocessing) -> Module:
 def optimizer_of(config: schema.Config, model: Module) -> optax.GradientTransformation:
     body = body_of(model) if config.model.pretrained else None
     usual = _RESNET_SCALE if isinstance(model, ResNet) else _VIT_SCALE
-    scale = 0 if config.model.freeze_backbone else config.optimizer.backbone_scale or usual
+    scale = 0 if config.model.freeze_backbone else config.optimizer.backbone_rate_factor or usual
     return optimizer(config.optimizer, body, scale)
 
 

@@ -81,6 +81,7 @@ class Data(Section):
     day_first: bool | None = None
     clip: PositiveFloat | None = None
     stream: bool | None = None
+    on_device: bool | None = None
 
     @pydantic.model_validator(mode="after")
     def _check_keys_apply(self) -> Self:
@@ -154,7 +155,7 @@ class Optimizer(Section):
     clip_norm: PositiveFloat | None = None
     freeze: str | list[str] | None = None
     ema_decay: Share | None = None
-    backbone_scale: PositiveFloat | None = None
+    backbone_rate_factor: PositiveFloat | None = None
 
     @pydantic.model_validator(mode="after")
     def _check_keys_apply(self) -> Self:
@@ -180,6 +181,8 @@ class Train(Section):
     tensorboard: bool = False
     use_best: bool | None = None
     class_weights: Literal["balanced"] | dict[str, PositiveFloat] | None = None
+    deterministic: bool | None = None
+    tf32: bool | None = None
 
     @pydantic.field_validator("objective")
     @classmethod
@@ -223,8 +226,10 @@ class Config(Section):
             raise ValueError(
                 "model.pretrained needs data.name 'images', and sets data.shape itself"
             )
-        if self.optimizer.backbone_scale and (model.freeze_backbone or not model.pretrained):
-            raise ValueError("optimizer.backbone_scale needs a pretrained model that is not frozen")
+        if self.optimizer.backbone_rate_factor and (model.freeze_backbone or not model.pretrained):
+            raise ValueError(
+                "optimizer.backbone_rate_factor needs a pretrained model that is not frozen"
+            )
         return self
 
 

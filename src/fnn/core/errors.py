@@ -117,16 +117,19 @@ class ClusterError(Error, RuntimeError):
     """
 
 
-class ExtraError(Error, ImportError):
+class MissingExtraError(Error, ImportError):
     """Raised when a feature needs an optional library that is not installed.
 
     The message names the library and the extra of fnn that includes it. It is an `ImportError`.
 
     >>> try:
     ...     callbacks = [fnn.TensorBoard(folder)]
-    ... except fnn.ExtraError:
+    ... except fnn.MissingExtraError:
     ...     callbacks = []
     """
+
+
+ExtraError = MissingExtraError  # the name in pickles of the first release
 
 
 def import_extra(module: str, extra: str, purpose: str) -> Any:
@@ -134,7 +137,7 @@ def import_extra(module: str, extra: str, purpose: str) -> Any:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         library = module.partition(".")[0]
-        raise ExtraError(
+        raise MissingExtraError(
             f"{purpose} needs {library}, from fnn's {extra} extra: pip install {library}"
         ) from error
 

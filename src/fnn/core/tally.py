@@ -15,7 +15,6 @@ from fnn.core.errors import ArgumentError, ShapeError
 from fnn.core.paths import Tree
 
 
-@jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False)
 class Tally:
     """A metric that is not a mean, held as sums over a batch and a function that finishes them.
@@ -47,6 +46,7 @@ class Tally:
 
     sums: Tree
     finish: Callable[[Any], Any]
+    _: dataclasses.KW_ONLY
     merge: Callable[[Any, Any], Any] | None = None
 
     def __post_init__(self) -> None:
@@ -75,12 +75,12 @@ class Tally:
     def __format__(self, spec: str) -> str:
         return format(np.asarray(self), spec)
 
-    def tree_flatten_with_keys(self) -> tuple[Any, Hashable]:
-        return [(jax.tree_util.GetAttrKey("sums"), self.sums)], _Rules(self.finish, self.merge)
 
-    @classmethod
-    def tree_unflatten(cls, rules: "_Rules", children: Any) -> Self:
-        return cls(children[0], rules.finish, rules.merge)
+jax.tree_util.register_pytree_with_keys(
+    Tally,
+    lambda t: ([(jax.tree_util.GetAttrKey("sums"), t.sums)], _Rules(t.finish, t.merge)),
+    lambda rules, children: Tally(next(iter(children)), rules.finish, merge=rules.merge),
+)
 
 
 def merged(earlier: Tally, sums: Tree) -> Tree:

@@ -57,9 +57,9 @@ class RaggedBatches(Batches):
             column that is a list of sequences becomes a `Padded` in each batch, and all such
             columns get the same size. An array or a list of numbers is only cut into batches.
         batch_size: The number of examples in a batch. The last batch may have fewer.
-        sizes: A list of the lengths to pad to, or a number that says how many such lengths there
-            may be. They are then chosen among the multiples of 8, for the least padding. The
-            attribute `sizes` has the lengths either way.
+        buckets: How many lengths to pad to. They are chosen among the multiples of 8, for the least
+            padding, and the attribute `sizes` has them.
+        sizes: The lengths to pad to, in place of chosen ones.
         fill: The value of the padding.
         shuffle: Draw a new order in each epoch, in which sequences of similar length share a batch.
             Without it, the examples keep their order, and each batch gets the smallest size that
@@ -85,7 +85,8 @@ class RaggedBatches(Batches):
         arrays: Tree,
         batch_size: int,
         *,
-        sizes: int | Sequence[int] = 4,
+        buckets: int = 4,
+        sizes: Sequence[int] | None = None,
         fill: float = 0,
         shuffle: bool = False,
         seed: int = 0,
@@ -102,7 +103,8 @@ class RaggedBatches(Batches):
         options: Any = {"shuffle": shuffle, "seed": seed, "drop_last": drop_last}
         super().__init__(jax.tree.unflatten(self._structure, rows), batch_size, **options)
         longest = np.max([column.lengths for column in ragged], 0)
-        self.sizes = _sizes(sizes, longest)
+        check_int("buckets", buckets)
+        self.sizes = _best_sizes(buckets, longest) if sizes is None else _sizes(sizes, longest)
         self._buckets = np.searchsorted(self.sizes, longest)
 
     def epoch(self, number: int, *, placement: Placement | None = None) -> Iterator[Any]:
@@ -194,9 +196,9 @@ def _column(keys: Any, column: Any, fill: float) -> Any:
     return as_array(keys, column)
 
 
-def _sizes(sizes: int | Sequence[int], lengths: NDArray[Any]) -> tuple[int, ...]:
+def _sizes(sizes: Sequence[int], lengths: NDArray[Any]) -> tuple[int, ...]:
     if not np.ndim(sizes):
-        return _best_sizes(check_int("sizes", sizes), lengths)
+        raise ArgumentError(f"sizes is a list of lengths; got {sizes!r}. Their number is buckets=.")
     found = sorted({check_int("sizes", size) for size in np.asarray(sizes).tolist()})
     if lengths.max() > max(found, default=-1):
         raise ShapeError(

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from fnn.core.context import Buffers, Params
-from fnn.core.errors import ArgumentError, ExtraError, ShapeError
+from fnn.core.errors import ArgumentError, MissingExtraError, ShapeError
 from fnn.core.module import Module
 from fnn.core.paths import Tree, check_leaves, flatten, join
 from fnn.core.rewriting import modules
@@ -215,7 +215,7 @@ def onnx(
             results differ from the model's, on the example or at another size.
         TreeError: The parameters or the buffers do not fit the model.
         FileError: The folder holds no checkpoint that can be read.
-        ExtraError: fnn's `onnx` extra is not installed.
+        MissingExtraError: fnn's `onnx` extra is not installed.
 
     >>> model = fnn.nn.Linear(13, 1)
     >>> exported = fnn.export.onnx(model, model.init(jax.random.key(0)), jnp.ones((1, 13)))
@@ -263,7 +263,7 @@ def _require_extra() -> None:
         for library in ("onnx", "onnx_ir", "onnxruntime"):
             importlib.import_module(library)
     except ModuleNotFoundError as error:
-        raise ExtraError(
+        raise MissingExtraError(
             "ONNX needs fnn's onnx extra: pip install onnx onnx-ir onnxruntime"
         ) from error
 

@@ -31,7 +31,7 @@ class TorchConvention:
             PyTorch's tensor. The function may only move elements, so that fnn can invert it.
         flattened: From the path of a Linear layer or a norm that takes flattened feature maps to
             the number of channels in those maps. PyTorch flattens channels first, and fnn last.
-        dense_in_out: Whether each Linear weight is stored as `(in, out)`, as in Hugging Face's
+        linear_in_out: Whether each Linear weight is stored as `(in, out)`, as in Hugging Face's
             `Conv1D`, instead of PyTorch's `(out, in)`. For this option the innermost layer that
             sets it wins.
 
@@ -52,11 +52,11 @@ class TorchConvention:
     names: Mapping[str, str] = dataclasses.field(default_factory=dict)
     layouts: Mapping[str, Layout] = dataclasses.field(default_factory=dict)
     flattened: Mapping[str, int] = dataclasses.field(default_factory=dict)
-    dense_in_out: bool | None = None
+    linear_in_out: bool | None = None
 
     def __hash__(self) -> int:
         """So that a module can hold one."""
-        return hash((frozenset(self.names.items()), self.dense_in_out))
+        return hash((frozenset(self.names.items()), self.linear_in_out))
 
 
 _PROJECTIONS = "query", "key", "value"
@@ -85,4 +85,4 @@ def built_in(module: Module) -> Iterator[TorchConvention]:
         yield TorchConvention(names={name: f"{name[0]}_proj_{{}}" for name in _PROJECTIONS})
     for kind, names in _NAMES.items():
         if isinstance(module, kind):
-            yield TorchConvention(names=names, dense_in_out=False if kind is Cell else None)
+            yield TorchConvention(names=names, linear_in_out=False if kind is Cell else None)

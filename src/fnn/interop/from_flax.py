@@ -68,7 +68,7 @@ def from_nnx(make: Callable[[Any], Any]) -> Module:
 
     Raises:
         ArgumentError: `make` is not a function, a class or a `functools.partial`.
-        ExtraError: The installed NNX cannot be imported under this version of JAX.
+        MissingExtraError: The installed NNX cannot be imported under this version of JAX.
 
     >>> from flax import nnx  # doctest: +SKIP
     >>> layer = fnn.interop.from_nnx(lambda rngs: nnx.Linear(3, 2, rngs=rngs))  # doctest: +SKIP

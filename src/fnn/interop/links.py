@@ -172,7 +172,7 @@ class _Walker:
         )
         self._channels, self._flat_input = None, False
 
-        stated = (scope.convention.dense_in_out for scope in reversed(scopes))
+        stated = (scope.convention.linear_in_out for scope in reversed(scopes))
         in_out = next((value for value in stated if value is not None), False)
 
         def dense(w: NDArray[Any]) -> NDArray[Any]:

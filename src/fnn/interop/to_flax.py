@@ -48,7 +48,7 @@ def to_nnx(model: Module, *, rngs: Any) -> Any:
         nested dicts of `nnx.Param` and `nnx.BatchStat`.
 
     Raises:
-        ExtraError: The installed NNX cannot be imported under this version of JAX.
+        MissingExtraError: The installed NNX cannot be imported under this version of JAX.
 
     >>> from flax import nnx  # doctest: +SKIP
     >>> module = fnn.interop.to_nnx(fnn.nn.Linear(3, 2), rngs=nnx.Rngs(0))  # doctest: +SKIP

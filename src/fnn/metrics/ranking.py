@@ -97,7 +97,7 @@ def auc(
         )
     sums = histograms.count(_log_odds(found), found.truth, found.weights, bins)
     sums = sums._replace(soundness=1 + found.spoilt)
-    return Tally(sums, functools.partial(_area, average), histograms.merge)
+    return Tally(sums, functools.partial(_area, average), merge=histograms.merge)
 
 
 def _log_odds(found: Decisions) -> jax.Array:

@@ -75,7 +75,7 @@ def r2(predictions: ArrayLike, targets: ArrayLike, *, weights: ArrayLike | None 
         second=(weights * (targets - pivot) ** 2).sum(0),
         errors=(weights * errors**2).sum(0),
     )
-    return Tally(sums, _explained, _around_one_pivot)
+    return Tally(sums, _explained, merge=_around_one_pivot)
 
 
 class _Spread(NamedTuple):

@@ -96,7 +96,7 @@ class BERT(Module):
             logits = self.tokens.attend(x) if self.words is None else self.words(x)
             return add_shared(logits, self.word_bias)
         if s.head == "sequence":
-            x = self.pool(self.head_drop(x[..., :1, :]) if s.variant == "roberta" else x)
+            x = self._pool(self.head_drop(x[..., :1, :]) if s.variant == "roberta" else x)
         return self.head(self.head_drop(x)) if s.head else x
 
     @as_layer
@@ -117,7 +117,7 @@ class BERT(Module):
         return hidden
 
     @as_layer
-    def pool(self, hidden: jax.Array) -> jax.Array:
+    def _pool(self, hidden: jax.Array) -> jax.Array:
         """The pooler's output, `(batch, width)`, from the first token's hidden state."""
         if self.pooler is None:
             raise ArgumentError("this checkpoint has no pooler")

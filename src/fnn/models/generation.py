@@ -59,7 +59,7 @@ def generate(
     mask: ArrayLike | None = None,
     stop: int | Sequence[int] | None = None,
     fill: int | None = None,
-    stream: Callable[[NDArray[Any]], object] | None = None,
+    on_tokens: Callable[[NDArray[Any]], object] | None = None,
     buffers: Buffers | None = None,
 ) -> jax.Array:
     """Continue each prompt with a language model, one token at a time.
@@ -100,7 +100,7 @@ def generate(
         stop: One or more tokens that end a row. The stop token is kept as the row's last, and the
             work ends early once every row has ended.
         fill: The id that pads a row after its end. By default it is the first of `stop`.
-        stream: A function that is called after each step with that step's tokens, `(batch,)`.
+        on_tokens: A function that is called after each step with that step's tokens, `(batch,)`.
         buffers: The model's buffers, if it has any.
 
     Returns:
@@ -131,11 +131,11 @@ def generate(
     job = _Job(params, buffers or {}, choice, stops, whole if _takes_mask(model) else None)
 
     progress = _begin(model, job, tokens, real, room)
-    if stream is None:
+    if on_tokens is None:
         return _on_device(_result(_go_on(model, job, progress, steps), steps, fill))
     for count in range(1, steps + 1):
         progress = _go_on(model, job, progress, count)
-        stream(_result(progress, count, fill)[:, -1])
+        on_tokens(_result(progress, count, fill)[:, -1])
         if np.asarray(progress.ended).all():
             break
     return _on_device(_result(progress, steps, fill))

@@ -66,7 +66,7 @@ class GPT2(Module):
             "blocks/*/up": "h.*.mlp.c_fc",
             "blocks/*/down": "h.*.mlp.c_proj",
         },
-        dense_in_out=True,
+        linear_in_out=True,
     )
 
     def __init__(

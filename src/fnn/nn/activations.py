@@ -84,11 +84,11 @@ class PReLU(Module, keeps_precision=True):
     Args:
         channels: 1 for a single slope, or the size of the input's last axis for a slope for each
             channel. This is PyTorch's `num_parameters`.
-        slope: The initial value of every slope: PyTorch's `init`.
+        negative_slope: The initial value of every slope: PyTorch's `init`.
         dtype: The type in which `weight` is stored.
 
     Raises:
-        ArgumentError: `channels` is not a positive integer, or `slope` is not a number.
+        ArgumentError: `channels` is not a positive integer, or `negative_slope` is not a number.
 
     >>> layer = fnn.nn.PReLU()
     >>> layer.apply(layer.init(jax.random.key(0)), jnp.array([-4.0, 2.0]))
@@ -96,10 +96,12 @@ class PReLU(Module, keeps_precision=True):
     """
 
     def __init__(
-        self, channels: int = 1, *, slope: float = 0.25, dtype: DTypeLike = jnp.float32
+        self, channels: int = 1, *, negative_slope: float = 0.25, dtype: DTypeLike = jnp.float32
     ) -> None:
         self.channels = check_int("channels", channels)
-        self.weight = param((channels,), Constant(check_real("slope", slope)), dtype=dtype)
+        self.weight = param(
+            (channels,), Constant(check_real("negative_slope", negative_slope)), dtype=dtype
+        )
 
     def __call__(self, x: ArrayLike) -> jax.Array:
         """Applies the function to each element.

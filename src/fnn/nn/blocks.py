@@ -221,8 +221,8 @@ class AttentionBlock(Module, keeps_precision=True):
             The output, `(batch, new, features)`, and the cache with the new positions.
 
         Raises:
-            ArgumentError: If `attention` is not causal, or the cache is full. Under `jax.jit` a full
-                cache gives NaN.
+            ArgumentError: If `attention` is not causal, or the cache is full. Under `jax.jit` a
+                full cache gives NaN.
         """
         warn_unless_decoded_alike(self)
         x = in_new_positions(floating(x), cache.length, cache.keys.shape[1], key_mask)

@@ -129,7 +129,7 @@ def merge_lora(model: M, params: Params) -> tuple[M, Params]:
 
     Raises:
         ArgumentError: The model has no adapters, or an adapted layer is parametrized and needs
-            `fnn.fold` first.
+            `fnn.merge_parametrizations` first.
         TreeError: `params` does not fit `model`.
 
     >>> plain, key = fnn.models.MLP([4, 2]), jax.random.key(0)
@@ -143,7 +143,9 @@ def merge_lora(model: M, params: Params) -> tuple[M, Params]:
         if not isinstance(layer, LoRALinear):
             return None
         if layer._fnn_settings.parametrized:
-            raise ArgumentError(f"{path or 'the layer'} is parametrized; call fnn.fold first")
+            raise ArgumentError(
+                f"{path or 'the layer'} is parametrized; call fnn.merge_parametrizations first"
+            )
         a, b, base = (leaves.pop(join(path, name)) for name in ("lora_a", "lora_b", "weight"))
         exact = _adapted(base, a, b, layer.lora_scale)
         _warn_if_rounded(join(path, "weight"), base, exact)

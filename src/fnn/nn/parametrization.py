@@ -39,12 +39,12 @@ def parametrize(
             such a module from the parameter's shape, as the classes `fnn.nn.WeightNorm` and
             `fnn.nn.SpectralNorm` do. Wrap a plain function of the weight in `fnn.nn.Sequential`.
             The module may have a method `invert(weight)`, which returns the array to store and the
-            module's own parameters. `init` and `fnn.unfold` then use it, so that the layer starts
-            with the weight that it would have had.
+            module's own parameters. `init` and `fnn.init_parametrizations` then use it, so that the
+            layer starts with the weight that it would have had.
 
     Returns:
-        The parametrized model. Its `init` gives fresh parameters, `fnn.unfold` converts trained
-        ones to it, and `fnn.fold` goes back to the plain model.
+        The parametrized model. Its `init` gives fresh parameters, `fnn.init_parametrizations`
+        converts trained ones to it, and `fnn.merge_parametrizations` goes back to the plain model.
 
     Raises:
         ArgumentError: A glob matches no parameter, a selected parameter is parametrized already, or
@@ -65,7 +65,7 @@ def parametrize(
         for name, declaration in own.items():
             if attribute_for(name) in vars(layer):
                 raise ArgumentError(
-                    f"{join(path, name)} has a parametrization already. Fold it first, or write "
+                    f"{join(path, name)} has a parametrization already. Merge it first, or write "
                     "one module that does both."
                 )
             added[attribute_for(name)] = _made(through, join(path, name), declaration)
@@ -76,7 +76,7 @@ def parametrize(
     return rewrite_upwards(model, change)
 
 
-def unfold(
+def init_parametrizations(
     model: Module,
     params: Params,
     buffers: Buffers,
@@ -108,7 +108,7 @@ def unfold(
 
     >>> plain = fnn.nn.Linear(3, 2)
     >>> model = fnn.parametrize(plain, "weight", fnn.nn.WeightNorm)
-    >>> params, buffers = fnn.unfold(model, plain.init(jax.random.key(0)), {})
+    >>> params, buffers = fnn.init_parametrizations(model, plain.init(jax.random.key(0)), {})
     >>> sorted(params)
     ['bias', 'weight', 'weight_parametrization']
     """
@@ -119,8 +119,8 @@ def unfold(
         fresh = [site for site in fresh if site.path in chosen]
     elif len(_sites(model)) > 1 and (unsure := [*filter(_leaves_no_trace, fresh)]):
         raise ArgumentError(
-            f"{unsure[0].path} may be unfolded already, since its module has no arrays. Pass only= "
-            "with the parameters that are still plain: '**' for all."
+            f"{unsure[0].path} may be converted already, since its module has no arrays. Pass "
+            "only= with the parameters that are still plain: '**' for all."
         )
     homes = tuple(f"{site.home}/" for site in fresh)
     _check(model, {p: d for p, d in expected.items() if not p.startswith(homes)}, arrays)
@@ -133,7 +133,7 @@ def unfold(
     return _split(model, arrays)
 
 
-def fold(model: M, params: Params, buffers: Buffers) -> tuple[M, Params, Buffers]:
+def merge_parametrizations(model: M, params: Params, buffers: Buffers) -> tuple[M, Params, Buffers]:
     """Remove a model's parametrizations, and store the weights that they compute.
 
     This is the counterpart of PyTorch's `remove_parametrizations`.
@@ -152,7 +152,7 @@ def fold(model: M, params: Params, buffers: Buffers) -> tuple[M, Params, Buffers
 
     >>> model = fnn.parametrize(fnn.nn.Linear(3, 2), "weight", fnn.nn.SpectralNorm)
     >>> params, buffers = model.init(jax.random.key(0)), model.init_buffers()
-    >>> model, params, buffers = fnn.fold(model, params, buffers)
+    >>> model, params, buffers = fnn.merge_parametrizations(model, params, buffers)
     >>> model == fnn.nn.Linear(3, 2), round(float(jnp.linalg.norm(params["weight"], 2)), 3)
     (True, 1.0)
     """

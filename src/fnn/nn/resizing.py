@@ -190,9 +190,7 @@ class Resize(Interpolation):
     Array([1. , 1.5, 2. ], dtype=float32)
     """
 
-    def __init__(
-        self, size: Sizes, *, method: Method = "nearest", align_corners: bool = False
-    ) -> None:
+    def __init__(self, size: Sizes, *, method: Method, align_corners: bool = False) -> None:
         self.size = _sizes("size", size)
         super().__init__(method, align_corners)
 

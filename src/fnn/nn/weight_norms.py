@@ -65,7 +65,8 @@ class WeightNorm(Module, keeps_precision=True):
     def invert(self, weight: jax.Array) -> tuple[jax.Array, Params]:
         """Finds a stored array and a scale from which this module computes `weight`.
 
-        `init` and `fnn.unfold` call it, so that adding the parametrization changes no output.
+        `init` and `fnn.init_parametrizations` call it, so that adding the parametrization changes
+        no output.
 
         Args:
             weight: The weight that the layer should use, of the shape given to the constructor.

@@ -68,33 +68,35 @@ class RotaryScaling:
 
     Args:
         factor: How many times more slowly the pairs of features rotate.
-        context: The context length that the model was first trained with. If it is None, every pair
-            is slowed, which is linear scaling. Otherwise, as in Llama 3, a pair's treatment depends
-            on how many full turns it makes within `context` positions.
-        low, high: A pair that makes fewer than `low` turns is slowed by `factor`, and one that
-            makes more than `high` is left as it is. Between the two, the rates are blended. Neither
-            has any effect without `context`.
+        trained_length: The context length that the model was first trained with. If it is None,
+            every pair is slowed, which is linear scaling. Otherwise, as in Llama 3, a pair's
+            treatment depends on how many full turns it makes within `trained_length` positions.
+        min_turns, max_turns: A pair that makes fewer than `min_turns` turns is slowed by `factor`,
+            and one that makes more than `max_turns` is left as it is. Between the two, the rates
+            are blended. Neither has any effect without `trained_length`.
 
     Raises:
-        ArgumentError: `factor` is below 1e-6, `context` is not a positive integer, or `low` is
-            negative or not below `high`.
+        ArgumentError: `factor` is below 1e-6, `trained_length` is not a positive integer, or
+            `min_turns` is negative or not below `max_turns`.
 
-    >>> fnn.ops.RotaryScaling(8.0, context=100)(jnp.array([1.0, 0.008]))
+    >>> fnn.ops.RotaryScaling(8.0, trained_length=100)(jnp.array([1.0, 0.008]))
     Array([1.   , 0.001], dtype=float32)
     """
 
     factor: float
     _: dataclasses.KW_ONLY
-    context: int | None = None
-    low: float = 1.0
-    high: float = 4.0
+    trained_length: int | None = None
+    min_turns: float = 1.0
+    max_turns: float = 4.0
 
     def __post_init__(self) -> None:
         check_real("factor", self.factor, 1e-6)
-        if self.context is not None:
-            check_int("context", self.context)
-        if check_real("low", self.low, 0) >= check_real("high", self.high):
-            raise ArgumentError(f"low must be below high; got {self.low} and {self.high}")
+        if self.trained_length is not None:
+            check_int("trained_length", self.trained_length)
+        if check_real("min_turns", self.min_turns, 0) >= check_real("max_turns", self.max_turns):
+            raise ArgumentError(
+                f"min_turns must be below max_turns; got {self.min_turns} and {self.max_turns}"
+            )
 
     def __call__(self, rates: jax.Array) -> jax.Array:
         """Slows the rates of rotation.
@@ -106,8 +108,8 @@ class RotaryScaling:
         Returns:
             The rates to use instead, in the same shape.
         """
-        if self.context is None:
+        if self.trained_length is None:
             return rates / self.factor
-        turns = self.context * rates / (2 * math.pi)
-        kept = ((turns - self.low) / (self.high - self.low)).clip(0, 1)
+        turns = self.trained_length * rates / (2 * math.pi)
+        kept = ((turns - self.min_turns) / (self.max_turns - self.min_turns)).clip(0, 1)
         return kept * rates + (1 - kept) * rates / self.factor

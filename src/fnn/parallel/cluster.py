@@ -37,6 +37,14 @@ def initialize(
             names the coordinator, the default is every interface.
         timeout: Seconds of silence after which a process counts as dead and the others exit, or
             else `$FNN_TIMEOUT`, or else 100. At the start and the end they wait three times that.
+
+    Raises:
+        ArgumentError: One of the first three is missing or out of range, and there is no scheduler.
+        ClusterError: JAX is in use already, the scheduler's variables are not set, or mutual TLS is
+            configured and this version of JAX lacks it.
+
+    >>> fnn.parallel.initialize("10.0.0.1:1234", processes=2, index=0)  # doctest: +SKIP
+    >>> placement = fnn.parallel.data_parallel()  # over the devices of all processes
     """
     coordinator = coordinator or os.environ.get("FNN_COORDINATOR") or None
     processes, index = (
@@ -53,6 +61,11 @@ def initialize(
         raise ArgumentError(f"the coordinator must be given as host:port; got {coordinator!r}")
     if index is not None and processes is not None and index >= processes:
         raise ArgumentError(f"{processes} processes are numbered 0 to {processes - 1}; got {index}")
+    if os.environ.get("JAX_MTLS_CERT_FILE") and not hasattr(jax.config, "jax_mtls_cert_file"):
+        raise ClusterError(
+            f"JAX_MTLS_CERT_FILE is set, but JAX {jax.__version__} has no mutual TLS and would "
+            "leave the coordinator's port open. Upgrade JAX, or unset it."
+        )
     # That service takes SIGTERM for itself, and the process would then never stop on it.
     jax.config.update("jax_enable_preemption_service", False)
     try:

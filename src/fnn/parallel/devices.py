@@ -13,6 +13,11 @@ from fnn.core.paths import Tree
 
 Devices: TypeAlias = str | Sequence[Any] | None
 
+_HINTS = {
+    "gpu": " If this machine has one, install fnn's cuda extra, or cuda12 for a driver below 580.",
+    "tpu": " If this machine has one, install fnn's tpu extra.",
+}
+
 
 def find(devices: Devices, *, local: bool = False) -> list[Any]:
     """The devices that `"gpu"`, `"gpu:0,1"` or a list stands for. None is the default platform."""
@@ -29,8 +34,7 @@ def find(devices: Devices, *, local: bool = False) -> list[Any]:
             jax.local_devices(backend=platform or None) if local else jax.devices(platform or None)
         )
     except RuntimeError as error:
-        extra = {"gpu": "cuda", "cuda": "cuda", "tpu": "tpu"}.get(platform)
-        hint = f" If this machine has one, install fnn's {extra} extra." if extra else ""
+        hint = _HINTS.get("gpu" if platform == "cuda" else platform, "")
         raise ArgumentError(
             f"there is no {platform!r} device; JAX is on {jax.default_backend()!r}.{hint}"
         ) from error
@@ -40,6 +44,11 @@ def find(devices: Devices, *, local: bool = False) -> list[Any]:
     if not {*numbers.split(",")} <= numbered.keys():
         raise ArgumentError(f"there is no {devices!r}; they are numbered 0 to {len(found) - 1}")
     return find([numbered[number] for number in numbers.split(",")])
+
+
+def default_device() -> Any:
+    chosen = jax.config.jax_default_device
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 
 def is_global(leaf: Any) -> bool:

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import xxhash
 
-from fnn.core.errors import ArgumentError, ClusterError
+from fnn.core.errors import ArgumentError, ClusterError, Error
 from fnn.core.keys import unwrap_key
 from fnn.core.paths import Tree
 from fnn.parallel.devices import is_global
@@ -99,13 +99,15 @@ class Group:
 
 @contextlib.contextmanager
 def reporting_losses() -> Iterator[None]:
-    """Say what a broken connection means, which XLA reports as a failure of its transport."""
+    """Say what a failed collective may mean, after the cause that XLA gives."""
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if jax.process_count() == 1 or not re.search("Gloo|NCCL", str(error)):
+        is_collective = re.search("gloo|nccl", str(error), re.IGNORECASE)
+        if jax.process_count() == 1 or not is_collective or isinstance(error, Error):
             raise
         raise ClusterError(
-            "lost contact with another process, which has probably died; see its log. Restart all "
-            "of them to go on from the last checkpoint."
+            f"an exchange with the other processes failed: {str(error).strip()}\n"
+            "If one of them has died, see its log. Restart all of them to go on from the last "
+            "checkpoint."
         ) from error

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from fnn.cli import process
 from fnn.cli.folder import RunFolder
 from fnn.core.context import Context
 from fnn.core.errors import ArgumentError
@@ -17,6 +18,7 @@ class Predictor:
     """Gives logits, or predictions in the units of the targets."""
 
     def __init__(self, folder: RunFolder, *, averaged: bool, best: bool) -> None:
+        process.set_arithmetic(folder.config().train)
         self.model, self.params, self.buffers = folder.trained(averaged=averaged, best=best)
         self.preprocessing = preprocessing = folder.preprocessing()
         self._batch_size = (

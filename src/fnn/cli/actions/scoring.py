@@ -49,7 +49,8 @@ def evaluation(
         objectives.objective(config, preprocessing),
         (predictor.params, predictor.buffers),
     )
-    row = evaluate(predictor.model, objective, state, Batches(arrays, config.train.batch_size))
+    batches = Batches(arrays, config.train.batch_size, on_device=config.data.on_device)
+    row = evaluate(predictor.model, objective, state, batches)
     if config.train.objective and not _has_usual_outputs(predictor):
         return Evaluation(row, y, None)
     outputs = predictor(x, *folds)

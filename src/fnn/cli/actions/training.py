@@ -34,6 +34,7 @@ def train(
     overwrite: bool,
 ) -> dict[str, float]:
     """Returns the history's row for the weights that commands will use."""
+    process.set_arithmetic(config.train)
     placement = recipes.placement(config.parallel)
     group = group_of(placement)
     group.check_equal(config.model_dump(exclude={"data": {"path", "target_path"}}), "their configs")
@@ -50,10 +51,11 @@ def train(
     source, preprocessing = _examples(
         config, pretrained, folder.preprocessing() if has_begun else None
     )
-    data = Batches(
-        source.training, settings.batch_size, shuffle=settings.shuffle, seed=settings.seed
+    batches = functools.partial(
+        Batches, batch_size=settings.batch_size, on_device=config.data.on_device
     )
-    validation = source.validation and Batches(source.validation, settings.batch_size)
+    data = batches(source.training, shuffle=settings.shuffle, seed=settings.seed)
+    validation = source.validation and batches(source.validation)
     steps = min(filter(None, (settings.epochs * len(data), settings.max_steps)))
     config = _scheduled(config, steps)
     given: dict[str, Any] = {}

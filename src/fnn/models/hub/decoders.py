@@ -102,7 +102,8 @@ def _rotation(config: Config) -> tuple[float, ops.RotaryScaling | None]:
     )
     context = config.count("original_max_position_embeddings", context)
     low, high = rope.real("low_freq_factor", 1), rope.real("high_freq_factor", 4)
-    return base, ops.RotaryScaling(rope.real("factor", 8), context=context, low=low, high=high)
+    factor = rope.real("factor", 8)
+    return base, ops.RotaryScaling(factor, trained_length=context, min_turns=low, max_turns=high)
 
 
 def _turning(config: Config, kind: str, depth: int) -> list[bool]:

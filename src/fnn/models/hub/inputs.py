@@ -42,7 +42,8 @@ def preprocessor(name: PathLike, *, revision: str | None = None) -> Any:
         FileError: The checkpoint, or its tokenizer's or preprocessor's file, cannot be found,
             downloaded or read.
         ArgumentError: Those files have a setting that fnn lacks, or `revision` comes with a folder.
-        ExtraError: fnn's `pretrained` extra, which downloads and tokenizes, is not installed.
+        MissingExtraError: fnn's `pretrained` extra, which downloads and tokenizes, is not
+            installed.
 
     >>> prepare = fnn.models.preprocessor("distilbert/distilgpt2")  # doctest: +SKIP
     >>> prepare.encode(["The dog", "Hello"])  # doctest: +SKIP

@@ -96,7 +96,7 @@ def pretrained(
             result; `head` or `key` is given without `classes`; or an option does not suit the
             family, such as float16 for T5.
         TreeError: The tensors do not fit the model that the config describes.
-        ExtraError: `name` is not a folder, and `huggingface_hub` is not installed.
+        MissingExtraError: `name` is not a folder, and `huggingface_hub` is not installed.
 
     >>> name = "distilbert/distilgpt2"
     >>> model, params, buffers = fnn.models.pretrained(name)  # doctest: +SKIP

@@ -73,9 +73,9 @@ class Integers(Form):
         padded = windows.pad(x)
         reach = [(m - 1) * s + 1 for m, s in zip(windows.output, windows.stride, strict=True)]
         starts = np.indices(windows.window, np.int32).reshape(windows.rank, -1).T
-        starts *= np.int32(windows.dilation)
+        starts *= np.array(windows.dilation, np.int32)
 
-        def add(y: jax.Array, cell: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        def add(y: jax.Array, cell: tuple[Any, jax.Array]) -> tuple[jax.Array, None]:
             shift = padded
             for axis, (size, stride) in enumerate(zip(reach, windows.stride, strict=True), 1):
                 shift = lax.dynamic_slice_in_dim(shift, cell[0][axis - 1], size, axis)

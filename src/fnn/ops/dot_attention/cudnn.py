@@ -29,7 +29,7 @@ _TRIAL_TOLERANCE = 0.05
 def gpus() -> list[Any]:
     """This process's NVIDIA GPUs."""
     try:
-        return jax.local_devices(backend="cuda")
+        return list(jax.local_devices(backend="cuda"))
     except RuntimeError:
         return []
 
@@ -205,7 +205,7 @@ def _trial(dtype: Any, size: int, sharers: int, masked: bool, band: Band) -> flo
 
     @jax.jit
     def error(allowed: Scores, *qkv: jax.Array) -> jax.Array:
-        fused = results(lambda *qkv: attend(*qkv, allowed=allowed, band=band), *qkv)
+        fused = results(functools.partial(attend, allowed=allowed, band=band), *qkv)
         stock = functools.partial(formula.attend, allowed=allowed, kept=None, band=band)
         pairs = zip(fused, results(stock, *(x.astype(jnp.float32) for x in qkv)), strict=True)
         return jnp.array([jnp.linalg.norm(a - b) / jnp.linalg.norm(b) for a, b in pairs]).max()

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from fnn.core.paths import Tree
 from fnn.data import batches
 from fnn.data.batches import Batches
+from fnn.parallel.devices import default_device
 from fnn.parallel.placement import Placement, put_whole
 from fnn.train.feeding.cursor import Cursor
 from fnn.train.feeding.streams import as_arrays
@@ -41,8 +42,8 @@ class Blocks:
         self._whole = None
         if placement and placement.mesh.is_multi_process:
             self.count = 0
-        elif _fits(data.arrays, placement):
-            self._whole = put_whole(placement, data.arrays)
+        elif _is_kept_whole(data, placement):
+            self._whole = put_whole(placement, jax.tree.map(_loaded, data.arrays))
         elif placement and placement.mesh.size > 1:  # each would be sent all of every block
             self.count = 0
         self.is_whole = self._whole is not None
@@ -97,13 +98,26 @@ class Blocks:
         return jax.tree.map(lambda array: array[index], self.data.arrays)
 
 
-def _fits(arrays: Tree, placement: Placement | None) -> bool:
-    on_host = [leaf for leaf in jax.tree.leaves(arrays) if not isinstance(leaf, jax.Array)]
+def _is_kept_whole(data: Batches, placement: Placement | None) -> bool:
+    if (wanted := batches.on_device(data)) is not None:
+        return wanted
+    on_host = [leaf for leaf in jax.tree.leaves(data.arrays) if not isinstance(leaf, jax.Array)]
     if any(type(leaf) is not np.ndarray for leaf in on_host):  # it lies in a file
         return False
-    device = placement.mesh.devices.flat[0] if placement else jax.local_devices()[0]
-    room = (device.memory_stats() or {}).get("bytes_limit", 0) // 4
-    return bool(_bytes(on_host) <= max(room, MAX_COPIED_BYTES))
+    devices = placement.mesh.devices.flat if placement else [default_device()]
+    return _bytes(on_host) <= min(map(_room, devices))
+
+
+def _loaded(leaf: Any) -> Any:
+    return leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+
+
+def _room(device: Any) -> int:
+    """Most of what is free is left to the step, which has not yet taken its share."""
+    stats = device.memory_stats() or {}
+    if "bytes_limit" not in stats:
+        return MAX_COPIED_BYTES
+    return int(max(stats["bytes_limit"] - stats.get("bytes_in_use", 0), 0) // 4)
 
 
 def _bytes(leaves: list[Any]) -> int:

@@ -33,7 +33,7 @@ def predict_batches(
     buffers: Buffers,
     batches: Iterable[Any],
     *,
-    fn: Callable[[Any, Any], Any] | None = None,
+    method: str | Callable[[Any, Any], Any] = "__call__",
     placement: Placement | None = None,
 ) -> Any:
     """Compute a model's outputs for a whole dataset, in evaluation mode.
@@ -48,8 +48,8 @@ def predict_batches(
         batches: Any iterable, each item of which is passed to the model as its one argument.
             `fnn.data.Batches` with `shuffle` or `drop_last` gives a warning, because the outputs
             would not match the rows of the data.
-        fn: Called as `fn(bound_model, batch)` in place of the model. For batches of
-            `(inputs, targets)`, pass `lambda model, batch: model(batch[0])`.
+        method: The name of the model's method to call, or a function `(bound_model, batch)`. For
+            batches of `(inputs, targets)`, pass `lambda model, batch: model(batch[0])`.
         placement: The devices over which each batch is split, from `fnn.parallel`. In a cluster,
             every process gets all outputs.
 
@@ -60,7 +60,8 @@ def predict_batches(
     Raises:
         ShapeError: An output lacks a row for each example, or its other axes change between
             batches.
-        ArgumentError: `batches` is empty, or is not an iterable of batches.
+        ArgumentError: `batches` is empty, or is not an iterable of batches, or the model has no
+            such `method`.
         TreeError: `params` or `buffers` does not fit the model.
 
     >>> model = fnn.nn.Linear(3, 2)
@@ -75,7 +76,10 @@ def predict_batches(
             stacklevel=2,
         )
     programs.load_extensions()
-    forward = functools.partial(_forward, model, fn or _call, placement)
+    if not (callable(method) or hasattr(model, str(method))):
+        raise ArgumentError(f"{type(model).__name__} has no method {method!r:.80}")
+    fn = method if callable(method) else functools.partial(_call, method)
+    forward = functools.partial(_forward, model, fn, placement)
     with reporting_losses():
         weights = put_weights(params, buffers, placement)
         outputs = _dispatched(forward, weights, batches, placement)
@@ -100,13 +104,13 @@ def _dispatched(
         yield traced[shapes].one(weights, (), batch)[1]
 
 
-def _call(model: Any, batch: Tree) -> Any:
+def _call(method: str, model: Any, batch: Tree) -> Any:
     try:
-        return model(batch)
+        return getattr(model, method)(batch)
     except Exception as error:
         if isinstance(batch, tuple | list):
             error.add_note(
-                "For batches of (inputs, targets), pass fn=lambda m, batch: m(batch[0])."
+                "For batches of (inputs, targets), pass method=lambda m, batch: m(batch[0])."
             )
         raise
 

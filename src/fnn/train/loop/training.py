@@ -53,7 +53,7 @@ def fit(
     gate: Gate = "none",
     placement: Placement | None = None,
     donate: bool = False,
-    norms: bool | Selector = False,
+    report_norms: bool | Selector = False,
 ) -> tuple[TrainState, History]:
     """Train a model, with optional validation, callbacks and checkpoints.
 
@@ -104,7 +104,7 @@ def fit(
         donate: Let each step reuse the memory of the state before it, so that one copy is held
             instead of two. `state`, and each `run.state` in a callback, then cannot be used after
             the next step, and a run that diverges falls back on its last checkpoint.
-        norms: If True, add `grad_norm`, `update_norm` and `param_norm` to the history, as
+        report_norms: If True, add `grad_norm`, `update_norm` and `param_norm` to the history, as
             `fnn.make_step` defines them. A selector also adds them for each layer that it picks.
 
     Returns:
@@ -136,7 +136,7 @@ def fit(
     if not isinstance(state, TrainState | None):
         raise ArgumentError("state must be a TrainState; see TrainState.create(..., params=params)")
     job = Job(
-        step=functools.partial(take_step, gradient, optimizer, norms),
+        step=functools.partial(take_step, gradient, optimizer, report_norms),
         validation=None if validation is None else _validator(gradient, validation, plan),
         placement=placement,
         donate=donate,

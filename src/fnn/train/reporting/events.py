@@ -22,7 +22,7 @@ class TensorBoard:
         directory: The local folder to give to `tensorboard --logdir`. The first write creates it.
 
     Raises:
-        ExtraError: The `tensorboard` extra is not installed.
+        MissingExtraError: The `tensorboard` extra is not installed.
         ArgumentError: `directory` is a URL.
 
     >>> step, data = lambda state, batch: (state, {"loss": 1.0}), [np.zeros(1)]

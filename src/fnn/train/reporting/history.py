@@ -58,7 +58,7 @@ class History(Sequence[dict[str, float]]):
             A Matplotlib figure. A notebook shows it, and its `savefig(path)` writes it to a file.
 
         Raises:
-            ExtraError: Matplotlib, from the `plot` extra, is not installed.
+            MissingExtraError: Matplotlib, from the `plot` extra, is not installed.
             ArgumentError: The history is empty, or a name is unknown or is that of a table, such as
                 a confusion matrix.
         """

@@ -44,7 +44,7 @@ def make_step(
     microbatches: int = 1,
     gate: Gate = "none",
     placement: Placement | None = None,
-    norms: bool | Selector = False,
+    report_norms: bool | Selector = False,
 ) -> Callable[[TrainState, Any], tuple[TrainState, Metrics]]:
     """Make the function that takes one training step, for use in a loop of your own.
 
@@ -64,7 +64,7 @@ def make_step(
         gate: Have the compiler finish the gradients of each layer (`"layer"`), or all of them
             (`"graph"`), before it uses any. This orders the work and changes no value.
         placement: The devices over which each batch is split, from `fnn.parallel`.
-        norms: If True, add three Euclidean norms to the metrics. `grad_norm` is that of the
+        report_norms: If True, add three Euclidean norms to the metrics. `grad_norm` is that of the
             gradient before any clipping, `update_norm` that of the change, and `param_norm` that of
             the parameters before the change. A selector also adds them for each layer that it
             picks, as in `grad_norm/head`, and for each copy in an `fnn.nn.Repeat`, as in
@@ -92,7 +92,7 @@ def make_step(
     gradient = Gradient(model, objective, wrt, reduction, microbatches, gate, placement)
 
     def step(state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
-        state, totals = take_step(gradient, optimizer, norms, state, batch)
+        state, totals = take_step(gradient, optimizer, report_norms, state, batch)
         return state, gradient.metrics(totals)
 
     return step
@@ -153,7 +153,7 @@ def apply_gradients(
 def take_step(
     gradient: Gradient,
     optimizer: optax.GradientTransformation,
-    norms: bool | Selector,
+    report_norms: bool | Selector,
     state: TrainState,
     batch: Tree,
 ) -> tuple[TrainState, Totals]:
@@ -180,11 +180,13 @@ def take_step(
     if holds(state.opt_state, optax.contrib.SophiaState, optax.contrib.HutchinsonState):
         extra["obj_fn"] = value_fn
     after = apply_gradients(optimizer, state.replace(buffers=buffers), grads, **extra)
-    if norms is not False:
+    if report_norms is not False:
         trained = _trained(optimizer, state, grads, extra)
-        measured = measure_norms(gradient.model, norms, grads, state.params, after.params, trained)
+        measured = measure_norms(
+            gradient.model, report_norms, grads, state.params, after.params, trained
+        )
         if taken := measured.keys() & {*totals.means, *totals.tallies}:
-            raise ArgumentError(f"norms= gives its own {min(taken)!r}; rename that entry")
+            raise ArgumentError(f"report_norms= gives its own {min(taken)!r}; rename that entry")
         totals.means.update(measured)
     return hold(gradient.placement, after), totals
 
