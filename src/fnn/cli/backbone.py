@@ -1,6 +1,7 @@
 """An image model from the Hub, to be fine-tuned."""
 
 import dataclasses
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from fnn.core.module import Module
 from fnn.data.folders import Reader
 from fnn.files import PathLike
 from fnn.models.hub.files import Repository
-from fnn.models.hub.images import ImagePreprocessor, is_for_images
+from fnn.models.hub.images import ImagePreprocessor, is_for_images, pixels_of
 from fnn.nn.surgery import evaluating
 
 
@@ -35,7 +36,7 @@ class Backbone:
         return ImagePreprocessor(repository, config)
 
     def reader(self) -> Reader:
-        read = self.preprocessor().pixels
+        read = functools.partial(pixels_of, self.preprocessor())
         wide, tall = (read(np.zeros(sides, np.uint8)).shape for sides in ((2, 3), (3, 2)))
         if wide != tall:
             raise ArgumentError(f"{self.source} does not bring images to one size")

@@ -14,6 +14,7 @@ from fnn.cli.preprocessing import Preprocessing
 from fnn.cli.sources import Arrays
 from fnn.data.batches import Batches
 from fnn.data.tables.encoder import Column
+from fnn.models.hub.images import resizing_of
 
 _CALIBRATION_ROWS = 512
 _VALUES = {
@@ -116,7 +117,7 @@ def _metadata(folder: RunFolder) -> dict[str, Any]:
     if any(column.kind != "number" or column.gaps for column in columns):
         metadata["encoding"] = {column.name: _how_to_encode(column) for column in columns}
     if pretrained := folder.pretrained():
-        metadata["resizing"] = json.loads(json.dumps(pretrained.preprocessor().resizing()))
+        metadata["resizing"] = json.loads(json.dumps(resizing_of(pretrained.preprocessor())))
     return metadata
 
 

@@ -16,6 +16,7 @@ from fnn.data.batches import Batches
 from fnn.data.folders import Reader
 from fnn.data.rows import fingerprint
 from fnn.data.tables.examples import identifier_of
+from fnn.models.hub.images import scaling_of
 from fnn.parallel.placement import group_of
 from fnn.store.checkpoints import Checkpoints, claim
 from fnn.train.loop import fit
@@ -135,7 +136,7 @@ def _examples(
     if source.table:
         given = {"encoder": source.table.encoder, "identifier": identifier_of(source.table)}
     elif pretrained:
-        given["offset"], given["scale"] = pretrained.preprocessor().scaling()
+        given["offset"], given["scale"] = scaling_of(pretrained.preprocessor())
     if source.validation:
         given["validation"] = fingerprint(source.validation[1])
     return source, measure(config, source.train, **given)

@@ -38,7 +38,7 @@ class ImagePreprocessor:
     def __call__(self, images: Any) -> NDArray[np.float32]:
         """`(batch, height, width, channels)`, from one image or from several."""
         several = isinstance(images, list | tuple) or getattr(images, "ndim", 0) == 4
-        arrays = [self.pixels(image) for image in (images if several else [images])]
+        arrays = [pixels_of(self, image) for image in (images if several else [images])]
         if len(shapes := {array.shape for array in arrays}) != 1:
             raise ShapeError(f"a batch needs images of one size; these come to {sorted(shapes)}")
         mean, deviation = np.float32(self._mean), np.float32(self._deviation)
@@ -90,28 +90,31 @@ class ImagePreprocessor:
                 options.get("image_std", deviation),
             )
 
-    def scaling(self) -> tuple[list[float], list[float]]:
-        """The `offset` and `scale` with which `(pixels - offset) / scale` is the model's input."""
-        offset, scale = (np.ravel(x) / self._scale for x in (self._mean, self._deviation))
-        return offset.tolist(), scale.tolist()
 
-    def resizing(self) -> dict[str, Any]:
-        """What `pixels` does: `resize` is the shorter side or both, with Pillow's `filter`."""
-        return {"resize": self._size, "filter": self._filter, "centre_crop": self._crop}
+def scaling_of(prepare: ImagePreprocessor) -> tuple[list[float], list[float]]:
+    """The `offset` and `scale` with which `(pixels - offset) / scale` is the model's input."""
+    offset, scale = (np.ravel(x) / prepare._scale for x in (prepare._mean, prepare._deviation))
+    return offset.tolist(), scale.tolist()
 
-    def pixels(self, given: Any) -> NDArray[np.uint8]:
-        """One image, resized but not yet normalized."""
-        image = _opened(given).convert("RGB" if self._channels == 3 else "L")
-        if isinstance(size := self._size, int):
-            longer = int(size * max(image.size) / min(image.size))
-            size = (size, longer) if image.height <= image.width else (longer, size)
-        if size:
-            image = image.resize(size[::-1], self._filter)
-        if self._crop:
-            spare = image.height - self._crop[0], image.width - self._crop[1]
-            top, left = (round(n / 2) if self._timm else n // 2 for n in spare)
-            image = image.crop((left, top, left + self._crop[1], top + self._crop[0]))
-        return np.atleast_3d(np.asarray(image))
+
+def resizing_of(prepare: ImagePreprocessor) -> dict[str, Any]:
+    """What `pixels_of` does: `resize` is the shorter side or both, with Pillow's `filter`."""
+    return {"resize": prepare._size, "filter": prepare._filter, "centre_crop": prepare._crop}
+
+
+def pixels_of(prepare: ImagePreprocessor, given: Any) -> NDArray[np.uint8]:
+    """One image, resized but not yet normalized."""
+    image = _opened(given).convert("RGB" if prepare._channels == 3 else "L")
+    if isinstance(size := prepare._size, int):
+        longer = int(size * max(image.size) / min(image.size))
+        size = (size, longer) if image.height <= image.width else (longer, size)
+    if size:
+        image = image.resize(size[::-1], prepare._filter)
+    if prepare._crop:
+        spare = image.height - prepare._crop[0], image.width - prepare._crop[1]
+        top, left = (round(n / 2) if prepare._timm else n // 2 for n in spare)
+        image = image.crop((left, top, left + prepare._crop[1], top + prepare._crop[0]))
+    return np.atleast_3d(np.asarray(image))
 
 
 def is_for_images(config: dict[str, Any]) -> bool:
