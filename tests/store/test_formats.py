@@ -9,6 +9,7 @@ import optax
 import pytest
 
 import fnn
+from fnn.cli.ensemble import folds_of
 from fnn.store import container
 from tests.fixtures import write
 from tests.support import ROOT, assert_close, assert_identical, python
@@ -135,3 +136,20 @@ def test_typed_keys_and_metadata_open():
     program = fnn.export.load(V1 / "typed.safetensors")
     assert program.metadata == {1: (2, b"3")}
     assert program.weights == {0.5: 1, 2.0: 3}
+
+
+def test_a_seed_keeps_its_order_of_ragged_batches():
+    """The orders here and below were worked out in NumPy, from "Seeds" in docs/formats.md."""
+    texts = [[1] * length for length in (1, 4, 2, 3, 6, 1, 5, 2, 4, 6, 3)]
+    data = fnn.data.RaggedBatches((texts, np.arange(11)), 3, sizes=[2, 4, 6], shuffle=True, seed=7)
+    assert [[rows.tolist() for _, rows in data.epoch(epoch)] for epoch in (0, 1)] == [
+        [[0, 7, 2], [8, 4, 6], [10, 1, 3], [5, 9]],
+        [[6, 9, 4], [0, 7, 10], [8, 1, 3], [2, 5]],
+    ]
+
+
+def test_a_seed_keeps_its_folds():
+    classes = np.array([0, 1, 1, 0, 2, 1, 0, 1, 1, 2])
+    assert folds_of(classes, 3, 7).tolist() == [2, 1, 2, 1, 0, 1, 0, 0, 0, 2]
+    quantities = classes[:, None] * 1.5
+    assert folds_of(quantities, 3, 7).tolist() == [1, 2, 0, 0, 2, 0, 0, 1, 1, 2]
