@@ -107,3 +107,8 @@ def test_values_cut_from_a_longer_draw_equal_those_of_an_exact_one(initializer, 
 def test_bad_options_raise(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_a_constant_beyond_its_type_names_the_type():
+    with pytest.raises(fnn.ArgumentError, match="is int8, "):
+        init.Constant(300)(KEY, (2,), jnp.int8)

@@ -245,3 +245,35 @@ def test_replicated_logits_get_the_sum_of_their_gradients_under_shard_map():
 
 def test_a_nan_label_is_no_hit():
     assert np.isnan(fnn.metrics.accuracy(np.eye(2)[:1], np.full((1, 2), np.nan))).all()
+
+
+def test_accuracy_says_what_to_write_for_a_single_logit():
+    logits, labels = np.float32([1, 2, -1]), np.array([1, 1, 0])
+    for measure in metrics.accuracy, metrics.weighted_accuracy:
+        for given in (logits, labels), (logits, 1.0 * labels), (logits[:, None], labels):
+            with pytest.raises(fnn.Error, match=r"> 0\) == labels"):
+                measure(*given)
+    assert jax.jit(metrics.accuracy)(logits, np.float32([0, 1, 0])) == 1  # one sample's one-hot row
+
+
+@pytest.mark.parametrize(
+    ("metric", "each", "pooled"),
+    [(metrics.rmse, [1, 3], 5**0.5), (metrics.r2, [0, -1.25], -1)],
+)
+def test_the_shape_of_the_weights_does_not_change_what_an_output_is(metric, each, pooled):
+    targets = np.float32([[-1, -2], [1, 2]])
+    predictions, ones, measure = targets + np.float32([1, 3]), np.ones((2, 2)), jax.jit(metric)
+    for weights, expected in (None, np.mean(each)), (ones, np.mean(each)), (ones * [1, 0], each[0]):
+        assert float(measure(predictions, targets, weights=weights)) == pytest.approx(expected)
+    assert np.isnan(float(measure(predictions, targets, weights=0 * ones)))
+    steps = predictions[..., None], targets
+    assert float(measure(*steps, weights=ones)) == pytest.approx(pooled)
+    objective = fnn.supervised(losses.squared_error, score=metric)
+    assert float(jax.jit(lambda: objective(lambda x: x, steps)["score"])()) == pytest.approx(pooled)
+
+
+def test_probabilities_in_place_of_a_single_logit_get_a_warning():
+    probabilities = np.linspace(0.02, 0.98, 20)
+    with pytest.warns(UserWarning, match="look like probabilities"):
+        metrics.f1(probabilities, probabilities > 0.5)
+    assert float(metrics.f1(probabilities - 0.5, probabilities > 0.5)) == 1

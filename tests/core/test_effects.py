@@ -198,3 +198,20 @@ def test_a_buffer_keeps_its_shape_and_kind_and_the_given_context_is_untouched():
     before = training(Counter())
     assert Counter().run({}, before, X)[1].buffers == {"count": 1}
     assert before.buffers == {"count": 0}
+
+
+@pytest.mark.parametrize(
+    ("forward", "advice"),
+    [
+        (lambda self, x: x - self.mean, r"Read it with \.value"),
+        (lambda self, x: jnp.sqrt(self.mean), r"Read it with \.value"),
+        (lambda self, x: self.mean.copy_(x), r"write it with \.set"),
+        (lambda self, x: setattr(self.mean, "value", x), r"self\.mean\.set"),
+        (lambda self, x: setattr(self, "mean", x), r"self\.mean\.set"),
+        (lambda self, x: self.training, r"fnn\.is_training"),
+    ],
+)
+def test_a_habit_from_pytorch_is_told_what_to_write(forward, advice):
+    model = Custom(forward, mean=fnn.Buffer((64,), fnn.init.Constant(0)))
+    with pytest.raises(Exception, match=advice):
+        model.run({}, training(model), X)

@@ -199,3 +199,8 @@ def test_a_failure_to_run_names_its_real_cause():
         wide = export.inference(nn.Tanh(), {}, np.ones((1, 2)))
     with pytest.raises(ValueError, match="jax_enable_x64"):
         wide(np.ones((1, 2)))
+
+
+def test_an_absent_onnx_file_is_absent_like_any_other(tmp_path):
+    with pytest.raises(fnn.FileError, match="does not exist"):
+        export.load(tmp_path / "absent.onnx")

@@ -53,3 +53,19 @@ def test_every_layer_that_may_take_flattened_maps_is_asked_about():
     for given, other in ("norm", "mu"), ("mu", "norm"):
         with pytest.warns(UserWarning, match=f"{other} may take flattened"):
             fnn.interop.from_torch(model, tensors, flattened={given: 3})
+
+
+def test_tensors_of_a_type_that_numpy_cannot_take_load():
+    class Tensor:
+        """As PyTorch's behaves in bfloat16, which takes seconds to import."""
+
+        dtype, shape = "torch.bfloat16", (1, 2)
+
+        def __array__(self, *args, **kwargs):
+            raise TypeError("Got unsupported ScalarType BFloat16")
+
+        def float(self):
+            return np.float32([[1.5, -2]])
+
+    params, _ = from_torch(nn.Linear(2, 1, bias=False), {"weight": Tensor()})
+    assert params["weight"].tolist() == [[1.5], [-2]]

@@ -62,3 +62,8 @@ def test_generation_under_a_precision_policy_and_with_nan_weights(params):
 def test_mistakes_raise(arguments, options, message, params):
     with pytest.raises(ValueError, match=message):
         generate(MODEL, params, *arguments, **options)
+
+
+def test_more_real_tokens_than_the_context_are_named_as_such(params):
+    with pytest.raises(fnn.ArgumentError, match="more real tokens than the context of 12"):
+        MODEL.apply(params, np.ones((1, 13), int), mask=np.ones((1, 13), bool))

@@ -7,6 +7,7 @@ import pytest
 import fnn
 from fnn.models import GPT2, ResNet, pretrained, save_pretrained
 from tests.support import KEY, arrays, assert_close, assert_identical, nhwc
+from tests.zoo import HUB
 
 CONFIG = {
     "model_type": "gpt2",
@@ -160,3 +161,37 @@ def test_distilgpt2_matches_transformers():
     assert np.array_equal(
         fnn.models.generate(model, params, tokens, 30), np.atleast_2d(ref["greedy"])
     )
+
+
+def test_a_resnet_pools_each_image_whatever_axes_come_before_it():
+    identities = ["conv1", "layer2", "layer3", "layer1/[12]", "layer1/0/conv2", "**/bn?"]
+    model = fnn.replace(ResNet(20, 0), identities, fnn.nn.Identity())
+    params = {"layer1": {"0": {"conv1": {"weight": np.zeros((3, 3, 16, 16), "f4")}}}}
+    images = np.random.default_rng(0).random((2, 2, 4, 4, 16), "f4")
+    for given in images, images[0, 0]:
+        assert_close(jax.jit(model.apply)(params, given), given.mean((-3, -2)))
+
+
+@pytest.mark.parametrize("leading", [(), (2, 1)])
+def test_vit_and_t5_need_one_batch_axis(leading):
+    images, tokens = np.zeros((*leading, 32, 32, 3)), np.zeros((*leading, 5), int)
+    for name, inputs in ("ViTModel", [images]), ("T5ForConditionalGeneration", [tokens] * 2):
+        with pytest.raises(fnn.ShapeError, match=r"expected .*\(batch, "):
+            jax.eval_shape(HUB[name].apply, jax.eval_shape(HUB[name].init, KEY), *inputs)
+
+
+@pytest.mark.parametrize(
+    ("make", "name"),
+    [
+        (lambda: fnn.models.MLP([3, 0]), r"sizes\[1\]"),
+        (lambda: fnn.models.MLP([3, 2], dropout=2), "dropout"),
+        (lambda: ResNet(20, -1), "classes"),
+        (lambda: GPT2(0), "vocabulary"),
+        (lambda: GPT2(context=0), "context"),
+        (lambda: GPT2(hidden=0), "hidden"),
+        (lambda: GPT2(embedding_dropout=2), "embedding_dropout"),
+    ],
+)
+def test_a_ready_model_names_its_own_argument(make, name):
+    with pytest.raises(fnn.ArgumentError, match=f"^{name} must"):
+        make()

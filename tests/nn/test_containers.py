@@ -80,3 +80,10 @@ def test_errors_inside_repeat_name_the_path():
         net.apply(net.init(KEY), jnp.ones(4))
     with pytest.raises(ValueError, match=r"tower/fc \(Linear\)"):
         net.apply(net.init(KEY), jnp.ones(3))
+
+
+def test_a_slice_of_a_sequential_raises_with_a_fix_that_works():
+    net = nn.Sequential(nn.ReLU(), nn.Tanh())
+    with pytest.raises(fnn.ArgumentError, match="no slice"):
+        net[0:1]
+    assert nn.Sequential(*list(net)[0:1]) == nn.Sequential(nn.ReLU())

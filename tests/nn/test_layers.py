@@ -160,3 +160,21 @@ def test_narrow_integers_are_checked_against_the_whole_range():
     layer = nn.GRU(1, 1)
     outputs, _ = layer.apply(layer.init(KEY), jnp.ones((1, 300, 1)), lengths=np.uint8([200]))
     assert (outputs != 0).sum() == 200
+
+
+def test_gelu_takes_pytorchs_spellings():
+    for spelling, expected in ("none", 0.8413447), ("tanh", 0.8411920):
+        assert nn.GELU(approximate=spelling).apply({}, 1.0) == pytest.approx(expected, abs=1e-6)
+    with pytest.raises(fnn.ArgumentError, match="'none', 'tanh'"):
+        nn.GELU(approximate="exact")
+
+
+def test_rotary_refuses_a_bad_base_and_positions_of_another_batch():
+    x = np.ones((2, 5, 1, 4))
+    for base in -1.0, 0, jnp.float32(-1):
+        with pytest.raises(fnn.ArgumentError, match="base must be positive"):
+            fnn.ops.rotary(x, np.arange(5), base=base)
+    with pytest.raises(fnn.ShapeError, match=r"\(3, 5\)"):
+        fnn.ops.rotary(x, np.ones((3, 5)))
+    traced = jax.eval_shape(lambda base: fnn.ops.rotary(x, np.ones((1, 5)), base=base), 100.0)
+    assert traced.shape == x.shape

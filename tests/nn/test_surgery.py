@@ -286,3 +286,11 @@ def test_any_keyword_is_free_for_a_users_layer():
     for model in layer, nn.Remat(layer), nn.Repeat(layer, 1):
         assert model.apply({}, jnp.zeros(()), **keywords) == 28
         assert fnn.summary(model, jnp.zeros(()), **keywords).parameters == 0
+
+
+def test_an_empty_selector_and_a_replacement_that_is_no_layer_are_explained():
+    model = nn.Sequential(fc=nn.Linear(1, 1))
+    with pytest.raises(fnn.ArgumentError, match="no layer of those classes"):
+        fnn.evaluating(model, fnn.paths_of(model, nn.BatchNorm))
+    with pytest.raises(fnn.ArgumentError, match="a function that makes one; got 3"):
+        fnn.replace(model, "fc", 3)

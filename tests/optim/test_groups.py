@@ -153,3 +153,8 @@ def test_what_cannot_be_nested_says_so():
         fnn.optim.freeze_copies(MODEL, inner, "blocks", [0]).init(PARAMS)
     with pytest.raises(fnn.ArgumentError, match="ema outside"):
         fnn.optim.groups({"**": fnn.optim.ema(optax.sgd(0.1), 0.9)}).init(PARAMS)
+
+
+def test_naming_a_group_where_there_are_none_says_so():
+    with pytest.raises(fnn.ArgumentError, match="has no groups"):
+        fnn.optim.get_learning_rate(injected(0.1).init({}), group="head")

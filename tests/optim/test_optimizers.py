@@ -161,3 +161,8 @@ def test_mistakes_raise(action, message):
 def test_a_decay_does_not_rise_to_its_default_end():
     with pytest.raises(ValueError, match="would rise from 2e-05 to 0.0001; set end"):
         fnn.optim.polynomial_decay(2e-5, 100)
+
+
+def test_ema_refuses_a_count_that_would_make_the_decay_negative():
+    with pytest.raises(fnn.ArgumentError, match="num_updates"):
+        optim.ema(optax.sgd(1.0), 0.9, num_updates=-10)

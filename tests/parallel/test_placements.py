@@ -190,3 +190,11 @@ def test_an_absent_accelerator_is_an_error():
     for make in (parallel.one_device, parallel.data_parallel, parallel.fully_sharded):
         with pytest.raises(ValueError, match=f"there is no '{absent}' device"):
             make(absent)
+
+
+def test_no_way_onto_the_devices_wraps_an_integer_around():
+    placement, ids = parallel.one_device(), np.array([7, 2**40])
+    for put in placement.put, placement.put_share, lambda x: placement.put_batch(x, [1]):
+        with pytest.raises(fnn.ArgumentError, match="beyond int32"):
+            put({"ids": ids})
+    assert placement.put_batch(ids, [0]).tolist() == [7]

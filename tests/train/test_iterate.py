@@ -237,3 +237,17 @@ def test_a_nan_among_epochs_with_no_wait_between_them_is_found(monkeypatch):
     with pytest.raises(fnn.Diverged, match="step 127") as caught:
         iterate(lambda power, _: (2 * power, {}), jnp.float32(1), Batches(ONES, 2), epochs=50)
     assert (caught.value.state, len(caught.value.history)) == (2.0**127, 31)
+
+
+def test_a_step_that_does_not_count_warns():
+    state = fnn.TrainState.create(line(), optax.sgd(1.0), KEY)
+    with pytest.warns(UserWarning, match="leaves state.step as it was"):
+        iterate(lambda state, x: (state, {}), state, [ONES])
+    after, _ = iterate(lambda state, x: (state.replace(step=state.step + 1), {}), state, [ONES])
+    assert after.step == 1
+
+
+def test_a_nan_in_validation_warns_and_training_goes_on():
+    with pytest.warns(UserWarning, match="validation gave NaN for val_loss"):
+        state, _ = fit(line(), climb, optax.sgd(1.0), [ONES], validation=[ONES * np.nan], epochs=2)
+    assert weight(state) == 2

@@ -232,3 +232,58 @@ def test_microbatches_are_even(rows, parts, sizes):
     x = np.ones((rows, 1), "f4")
     metrics = fnn.compute_gradients(model, objective, state, x, microbatches=parts)[2]
     assert metrics["size"] == pytest.approx(np.repeat(sizes, sizes).mean())
+
+
+def zero_state(optimizer):
+    params = {"bias": jnp.zeros(2), "weight": jnp.zeros((1, 2))}
+    return fnn.TrainState.create(nn.Linear(1, 2), optimizer, KEY, params=params)
+
+
+@pytest.mark.parametrize(
+    ("grads", "message"),
+    [
+        *(({"bias": np.ones(s), "weight": None}, "differs: bias") for s in (1, 3, (4, 2))),
+        ({"bias": np.ones(2)}, "missing: weight"),
+        ({"bias": None, "weight": None, "scale": None}, "extra: scale"),
+    ],
+)
+def test_gradients_must_fit_the_parameters(grads, message):
+    with pytest.raises(fnn.TreeError, match=message):
+        fnn.apply_gradients(optax.sgd(1.0), zero_state(optax.sgd(1.0)), grads)
+
+
+def test_gradients_may_be_scalars_or_one_for_each_example():
+    averaging = optax.stateless(lambda grads, _: jax.tree.map(lambda g: -g.mean(0), grads))
+    for optimizer, grads in [
+        (optax.sgd(1.0), {"bias": 2.0, "weight": np.ones(2)}),
+        (averaging, {"bias": np.float32([[1, 1], [3, 3]]), "weight": np.ones((2, 1, 2), "f4")}),
+    ]:
+        step = jax.jit(functools.partial(fnn.apply_gradients, optimizer))
+        params = step(zero_state(optimizer), grads).params
+        assert (params["bias"].tolist(), params["weight"].tolist()) == ([-2, -2], [[-1, -1]])
+
+
+def test_an_objective_that_returns_a_bare_array_is_told_its_shape():
+    state = zero_state(optax.sgd(1.0))
+    with pytest.raises(fnn.ArgumentError, match=r"got float32\[3,2\]"):
+        fnn.compute_gradients(nn.Linear(1, 2), lambda model, x: model(x), state, np.ones((3, 1)))
+
+
+def test_the_mean_of_a_weighted_is_that_of_its_real_values():
+    values, weights = np.array([[1.0, 2.0], [np.nan, 5.0], [3.0, 6.0]]), np.array([1.0, 0.0, 3.0])
+    assert fnn.Weighted(values, weights).mean() == (3 + 3 * 9) / 8
+    assert fnn.Weighted(values, 0 * weights).mean() == 0
+
+
+def test_a_state_from_another_optimizer_is_named_as_such():
+    state = fnn.TrainState.create(nn.Linear(1, 1), optax.sgd(1.0), KEY)
+    with pytest.raises(Exception, match="made by another optimizer"):
+        fnn.apply_gradients(optax.adam(1.0), state, state.params)
+
+
+def test_a_moving_average_that_misses_the_last_transformation_warns():
+    averaging, clip = fnn.optim.ema(optax.sgd(1.0), 0.5), optax.clip(0.1)
+    fnn.TrainState.create(nn.Linear(1, 1), optax.chain(clip, averaging), KEY)
+    for wrong in optax.chain(averaging, clip), optax.chain(clip, optax.chain(averaging, clip)):
+        with pytest.warns(UserWarning, match="followed by another transformation"):
+            fnn.TrainState.create(nn.Linear(1, 1), wrong, KEY)

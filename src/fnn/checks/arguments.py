@@ -47,7 +47,8 @@ def check_direction(metric: str | None, mode: str) -> None:
 
 
 def is_score(metric: str) -> bool:
-    """Whether this is named for a metric of fnn's in which higher is better."""
+    """Whether this is named for a well-known metric in which higher is better."""
     words = {*re.split(r"[\W_]", metric.lower())}
     scores = {"f1", "precision", "recall", "auc", "auroc", "r2"}
-    return bool(words & scores) and not words & {"loss", "error", "penalty"}
+    scores |= {"acc", "mcc", "kappa", "iou", "miou", "bleu", "rouge", "ndcg", "psnr", "ssim"}
+    return bool(words & scores) and not words & {"loss", "error", "penalty", "neg", "minus"}

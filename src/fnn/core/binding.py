@@ -146,6 +146,8 @@ class Binding:
         except Exception as error:
             if not any(note.startswith("in layer ") for note in getattr(error, "__notes__", ())):
                 error.add_note(f"in layer {self.label}")
+                for hint in _hints(error):
+                    error.add_note(hint)
             raise
         finally:
             self.running = False
@@ -242,3 +244,11 @@ class Binding:
         self._used = self._adopted = False
         for child in self._children:
             child._restart(None)
+
+
+def _hints(error: Exception) -> Iterator[str]:
+    """What to write in place of a habit from PyTorch."""
+    if isinstance(error, AttributeError) and error.name == "training":
+        yield "A module has no mode of its own. Ask fnn.is_training(self)."
+    if isinstance(error, TypeError | AttributeError) and "BoundBuffer" in str(error):
+        yield "A Buffer is not an array. Read it with .value, and write it with .set(array)."

@@ -35,7 +35,7 @@ def bind_and_run(
     arrays, buffers = flatten(params), flatten(check_context(ctx).buffers)
     name = type(model).__name__
     check_leaves(declared(model, Param), arrays, f"the parameters do not fit {name}")
-    hint = "" if buffers else " (start from model.init_buffers(key))"
+    hint = "" if buffers else " (pass state.buffers, or start from model.init_buffers(key))"
     check_leaves(declared(model, Buffer), buffers, f"the buffers do not fit {name}{hint}")
 
     frame = Frame(ctx.key, to_arrays(buffers), outer or model._fnn_binding, taps, ctx.step)

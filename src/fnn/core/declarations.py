@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from fnn.core.binding import Binding
 from fnn.core.dependence import depends
 from fnn.core.dtypes import narrowed
-from fnn.core.errors import ArgumentError, EffectError, ShapeError
+from fnn.core.errors import ArgumentError, EffectError, FrozenError, ShapeError
 from fnn.core.keys import fold
 from fnn.core.paths import describe
 
@@ -196,6 +196,9 @@ class BoundBuffer(Buffer):
 
     def __hash__(self) -> int:
         return id(self)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise FrozenError(f"cannot assign to a Buffer's {name}; write self.{self._name}.set(array)")
 
     @property
     def value(self) -> jax.Array:

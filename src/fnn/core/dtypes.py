@@ -53,6 +53,7 @@ def narrowed(array: Any, dtype: Any, name: str) -> jax.Array:
     array = array if hasattr(array, "dtype") else np.asarray(array)
     integers = all(jnp.issubdtype(kind, jnp.integer) for kind in (array.dtype, dtype))
     if integers and not np.can_cast(array.dtype, dtype):
+        dtype = np.dtype(dtype)
         if not isinstance(array, jax.core.Tracer):
             if not _fits(np.asarray(array), dtype):
                 raise ArgumentError(f"{name} is {dtype}, and got integers beyond its range")

@@ -241,9 +241,12 @@ class Module:
 
     def _fnn_check_open(self, name: str) -> None:
         if self._fnn_identity is not None:
+            advice = "Keep changing state in an fnn.Buffer."
+            if isinstance(vars(self).get(name), Buffer):
+                advice = f"Write self.{name}.set(array)."
             raise FrozenError(
                 f"cannot change {type(self).__name__}.{name}: a module is frozen once __init__ "
-                "returns. Keep changing state in an fnn.Buffer."
+                f"returns. {advice}"
             )
 
     def __eq__(self, other: object) -> bool:

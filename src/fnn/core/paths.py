@@ -89,10 +89,13 @@ def choose(paths: Iterable[str], selector: Selector) -> list[str]:
     """The paths that `selector` picks, in their given order."""
     paths = list(paths)
     patterns = [selector] if isinstance(selector, str) else selector
-    if not (
-        isinstance(patterns, Sequence) and patterns and all(isinstance(p, str) for p in patterns)
-    ):
+    if not (isinstance(patterns, Sequence) and all(isinstance(p, str) for p in patterns)):
         raise ArgumentError(f"a selector is a glob such as '**/bias', or a list; got {selector!r}")
+    if not patterns:
+        raise ArgumentError(
+            "the selector is an empty list, which picks nothing. If it is from fnn.paths_of, the "
+            "model has no layer of those classes."
+        )
     chosen = set(paths) if patterns[0].startswith("!") else set()
     for pattern in patterns:
         glob = pattern.removeprefix("!")

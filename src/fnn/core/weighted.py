@@ -50,6 +50,21 @@ class Weighted:
 
     __array_ufunc__ = None  # NumPy then leaves `array + weighted` to this class
 
+    def mean(self) -> jax.Array:
+        """Take the weighted mean of this batch, for a loop of your own.
+
+        Returns:
+            A scalar of at least float32. It is 0 if all the weights are.
+
+        Raises:
+            ShapeError: `weights` does not fit `values`.
+
+        >>> float(fnn.Weighted(jnp.array([1.0, 3.0, 100.0]), jnp.array([3, 1, 0])).mean())
+        1.5
+        """
+        total, weight = weighted_sums(self, "a Weighted")
+        return total / jnp.where(weight == 0, 1, weight)
+
     def __add__(self, term: ArrayLike) -> "Weighted":
         return Weighted(widened(self.values) + self._aligned(term), self.weights)
 
@@ -86,3 +101,16 @@ class Weighted:
                 f"leading axes; got {term.shape}. Sum or average the term first."
             )
         return jax.lax.broadcast_in_dim(term, shape, tuple(range(term.ndim)))
+
+
+def weighted_sums(entry: Weighted, name: str) -> tuple[jax.Array, jax.Array]:
+    """The two sums whose ratio is the mean."""
+    values, weights = widened(entry.values), jax.lax.stop_gradient(widened(entry.weights))
+    if weights.shape != values.shape[: weights.ndim]:
+        raise ShapeError(
+            f"the weights of {name} must have the shape {values.shape} of its values, or of "
+            f"their leading axes; got {weights.shape}"
+        )
+    weights = jax.lax.broadcast_in_dim(weights, values.shape, tuple(range(weights.ndim)))
+    total = (jnp.where(weights == 0, 0, values) * weights).sum()
+    return total, jnp.where(weights == NEGLIGIBLE, 0, weights).sum()

@@ -18,7 +18,7 @@ KINDS = {kind._kind: kind for kind in (FrozenProgram, TrainingProgram)}
 
 def is_onnx(path: Path) -> bool:
     """A program may have been saved under such a name. Its JSON begins after 8 bytes."""
-    if path.suffix.lower() != ".onnx":
+    if path.suffix.lower() != ".onnx" or not path.is_file():
         return False
     with path.open("rb") as file:
         return file.read(9)[8:] != b"{"

@@ -66,7 +66,7 @@ def _empty(item: Declaration) -> NDArray[Any]:
 
 def _fill(array: NDArray[Any], source: Source) -> None:
     link, tensor, start = source
-    tensor = tensor if isinstance(tensor, Stored) else np.asarray(tensor)
+    tensor = tensor if isinstance(tensor, Stored) else _to_numpy(tensor)
     target = link.layout(array)
     is_view = np.may_share_memory(target, array)
     if not target.ndim:
@@ -83,6 +83,13 @@ def _fill(array: NDArray[Any], source: Source) -> None:
         # A layout only moves elements, so applying it to their positions gives its inverse.
         positions = link.layout(np.arange(array.size, dtype=np.int32).reshape(array.shape))
         array.reshape(-1)[positions] = target
+
+
+def _to_numpy(tensor: Any) -> NDArray[Any]:
+    """PyTorch hands NumPy no bfloat16 or float8. float32 holds their values exactly."""
+    if str(getattr(tensor, "dtype", "")).startswith(("torch.bfloat16", "torch.float8")):
+        tensor = tensor.float()
+    return np.asarray(tensor)
 
 
 def _converted(values: NDArray[Any], array: NDArray[Any], link: Link) -> Any:

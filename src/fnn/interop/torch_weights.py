@@ -40,8 +40,7 @@ def from_torch(
 
     Args:
         model: An fnn model of the same architecture.
-        tensors: A state dict of CPU tensors or NumPy arrays, or a safetensors file of one. Tensors
-            in bfloat16 must come in a file, or be converted with `.float()` first.
+        tensors: A state dict of CPU tensors or NumPy arrays, or a safetensors file of one.
         names: From a layer's path to PyTorch's name for it. A `*` matches one part of the path and
             puts it into the name, as in `{"blocks/*/up": "h.*.fc1"}`. Layers that get the same name
             are the parts of one fused tensor, in order.

@@ -1,10 +1,12 @@
 """Metrics that count a classifier's decisions."""
 
 import functools
+import warnings
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from fnn.checks.arguments import check_choice
@@ -27,7 +29,8 @@ def f1(
     negatives. It scores 0 where that would divide by zero.
 
     The predicted class is that of the highest logit. A single logit predicts class 1 if it is above
-    0, so pass logits and not probabilities. A NaN logit makes the result NaN.
+    0, so pass logits and not probabilities. Outside `jax.jit`, values that plainly are
+    probabilities get a warning. A NaN logit makes the result NaN.
 
     Args:
         logits: `(..., classes)`, or a single logit for each sample, `(samples,)` or `(..., 1)`. A
@@ -48,7 +51,7 @@ def f1(
     Returns:
         A `Tally` of this batch's counts, which `fnn.fit` and `fnn.evaluate` add up over batches.
             `float(tally)` is the score. With `average=None`, `np.asarray(tally)` gives the scores,
-            `(classes,)`.
+            `(classes,)`, which for a single logit are those of the classes 0 and 1.
 
     Raises:
         ShapeError: `labels` or `weights` does not fit `logits`.
@@ -76,7 +79,8 @@ def precision(
     A class that is never predicted scores 0.
 
     The predicted class is that of the highest logit. A single logit predicts class 1 if it is above
-    0, so pass logits and not probabilities. A NaN logit makes the result NaN.
+    0, so pass logits and not probabilities. Outside `jax.jit`, values that plainly are
+    probabilities get a warning. A NaN logit makes the result NaN.
 
     Args:
         logits: `(..., classes)`, or a single logit for each sample, `(samples,)` or `(..., 1)`. A
@@ -97,7 +101,7 @@ def precision(
     Returns:
         A `Tally` of this batch's counts, which `fnn.fit` and `fnn.evaluate` add up over batches.
             `float(tally)` is the score. With `average=None`, `np.asarray(tally)` gives the scores,
-            `(classes,)`.
+            `(classes,)`, which for a single logit are those of the classes 0 and 1.
 
     Raises:
         ShapeError: `labels` or `weights` does not fit `logits`.
@@ -124,7 +128,8 @@ def recall(
     A class without any samples scores 0.
 
     The predicted class is that of the highest logit. A single logit predicts class 1 if it is above
-    0, so pass logits and not probabilities. A NaN logit makes the result NaN.
+    0, so pass logits and not probabilities. Outside `jax.jit`, values that plainly are
+    probabilities get a warning. A NaN logit makes the result NaN.
 
     Args:
         logits: `(..., classes)`, or a single logit for each sample, `(samples,)` or `(..., 1)`. A
@@ -145,7 +150,7 @@ def recall(
     Returns:
         A `Tally` of this batch's counts, which `fnn.fit` and `fnn.evaluate` add up over batches.
             `float(tally)` is the score. With `average=None`, `np.asarray(tally)` gives the scores,
-            `(classes,)`.
+            `(classes,)`, which for a single logit are those of the classes 0 and 1.
 
     Raises:
         ShapeError: `labels` or `weights` does not fit `logits`.
@@ -210,10 +215,25 @@ def _by_class(found: Decisions, multilabel: bool) -> tuple[jax.Array, jax.Array]
     if found.exclusive:
         best = found.logits.argmax(1, keepdims=True)
         return found.truth, best == jnp.arange(found.logits.shape[1])
+    _warn_of_probabilities(found)
     truth, chosen = found.truth, found.logits > 0
     if multilabel:
         return truth, chosen
     return jnp.concatenate([~truth, truth], 1), jnp.concatenate([~chosen, chosen], 1)
+
+
+def _warn_of_probabilities(found: Decisions) -> None:
+    """Many logits hardly ever span 0 to 1 without leaving it. Exact zeros are decided rightly."""
+    if isinstance(found.logits, jax.core.Tracer):
+        return
+    values = np.asarray(found.logits)
+    values = values[values != 0]
+    if values.size >= 20 and 0 < values.min() < 0.25 and 0.75 < values.max() <= 1:
+        warnings.warn(
+            "these logits look like probabilities, and each one above 0 predicts class 1. Pass "
+            "the logits, or probabilities - 0.5.",
+            stacklevel=1,
+        )
 
 
 def _scored(

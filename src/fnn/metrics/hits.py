@@ -1,5 +1,8 @@
 """Accuracy, which like a loss is one value for each label."""
 
+import contextlib
+from collections.abc import Iterator
+
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
@@ -8,7 +11,7 @@ from fnn.checks.arguments import check_int
 from fnn.checks.labels import pick, read_labels, weigh_labels
 from fnn.checks.values import in_range, is_distribution, nan_unless
 from fnn.core.dtypes import widened
-from fnn.core.errors import ArgumentError
+from fnn.core.errors import ArgumentError, ShapeError
 from fnn.core.weighted import Weighted
 
 
@@ -16,7 +19,9 @@ def accuracy(scores: ArrayLike, labels: ArrayLike, *, k: int = 1) -> jax.Array:
     """Tells for each label whether it is among the `k` classes with the highest scores.
 
     Ties go to the lower class, as in `argmax`. There must be a score for each of at least two
-    classes, so the single logit of a binary classifier will not do.
+    classes, so the single logit of a binary classifier will not do. For that, write
+    `(logits.reshape(labels.shape) > 0) == labels`. Unlike in `f1`, scores of one axis are always
+    one sample's classes, and float labels beside them that sum to 1 are its one-hot row.
 
     Args:
         scores: Logits or probabilities, `(..., classes)`.
@@ -38,11 +43,13 @@ def accuracy(scores: ArrayLike, labels: ArrayLike, *, k: int = 1) -> jax.Array:
     Array([1., 0.], dtype=float32)
     """
     scores = widened(scores)
-    labels, classes = read_labels(scores, labels), scores.shape[-1]
+    with _binary_hint(scores):
+        labels, classes = read_labels(scores, labels), scores.shape[-1]
     if check_int("k", k) > classes:
         raise ArgumentError(f"k is {k}, but there are only {classes} classes")
     if labels.shape == scores.shape:
-        valid = is_distribution(labels, "float labels") & ~jnp.isnan(labels).any(-1)
+        with _binary_hint(scores):
+            valid = is_distribution(labels, "float labels") & ~jnp.isnan(labels).any(-1)
         labels = labels.argmax(-1)
     else:
         valid = in_range(labels, classes)
@@ -86,5 +93,20 @@ def weighted_accuracy(
     >>> fnn.metrics.weighted_accuracy(jnp.eye(2), jnp.array([0, -1]), ignore=-1).weights
     Array([1., 0.], dtype=float32)
     """
-    labels, weights = weigh_labels(widened(scores), labels, class_weights, ignore)
+    with _binary_hint(scores := widened(scores)):
+        labels, weights = weigh_labels(scores, labels, class_weights, ignore)
     return Weighted(accuracy(scores, labels, k=k), weights)
+
+
+@contextlib.contextmanager
+def _binary_hint(scores: jax.Array) -> Iterator[None]:
+    """Add the fix to an error about scores that may be a single logit for each sample."""
+    try:
+        yield
+    except (ArgumentError, ShapeError) as error:
+        if scores.ndim == 1 or scores.shape[-1:] == (1,):
+            error.args = (
+                f"{error.args[0]}. With a single logit for each sample, the accuracy is "
+                "(logits.reshape(labels.shape) > 0) == labels.",
+            )
+        raise

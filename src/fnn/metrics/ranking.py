@@ -70,7 +70,7 @@ def auc(
     Returns:
         A `Tally` of this batch's histograms, which `fnn.fit` and `fnn.evaluate` merge over batches.
             `float(tally)` is the area. With `average=None`, `np.asarray(tally)` gives the areas,
-            `(classes,)`, or `(1,)` for a single logit.
+            `(classes,)`, or `(1,)` for a single logit, whose two classes have the same area.
 
     Raises:
         ShapeError: `labels` or `weights` does not fit `logits`.

@@ -19,10 +19,11 @@ def rmse(predictions: ArrayLike, targets: ArrayLike, *, weights: ArrayLike | Non
 
     Args:
         predictions: `(samples,)`, or `(..., outputs)`.
-        targets: An array of the same shape. Either array may have an extra last axis of size 1.
+        targets: An array of the same shape. For a single output, one of the two may lack the last
+            axis, so a number for each step of a sequence is `(batch, time, 1)` in at least one.
         weights: How much each sample counts, such as the mask of a padded batch. It has the shape
-            of the leading axes of `targets`. If it has the whole shape of `targets`, every element
-            is treated as a sample of one single output.
+            of the leading axes of `targets`, or its whole shape to weight each output apart. An
+            output whose weights are all zero is left out of the mean.
 
     Returns:
         A `Tally` of this batch's sums, which `fnn.fit` and `fnn.evaluate` combine over batches.
@@ -47,10 +48,11 @@ def r2(predictions: ArrayLike, targets: ArrayLike, *, weights: ArrayLike | None 
 
     Args:
         predictions: `(samples,)`, or `(..., outputs)`.
-        targets: An array of the same shape. Either array may have an extra last axis of size 1.
+        targets: An array of the same shape. For a single output, one of the two may lack the last
+            axis, so a number for each step of a sequence is `(batch, time, 1)` in at least one.
         weights: How much each sample counts, such as the mask of a padded batch. It has the shape
-            of the leading axes of `targets`. If it has the whole shape of `targets`, every element
-            is treated as a sample of one single output.
+            of the leading axes of `targets`, or its whole shape to weight each output apart. An
+            output whose weights are all zero is left out of the mean.
 
     Returns:
         A `Tally` of this batch's sums, which `fnn.fit` and `fnn.evaluate` combine over batches.
@@ -106,22 +108,28 @@ def _around_one_pivot(a: _Spread, b: _Spread) -> _Spread:
 def _explained(sums: _Spread) -> Any:
     variation = sums.second - ratio(sums.first**2, sums.weight)
     scores = 1 - ratio(sums.errors, variation, (sums.errors != 0) + 0 * sums.errors)
-    sound = (sums.pivots == 1) & (sums.weight != 0)
-    return scores.__array_namespace__().where(sound, scores, float("nan")).mean()
+    scores = scores.__array_namespace__().where(sums.pivots == 1, scores, float("nan"))
+    return _over_outputs(scores, sums.weight)
 
 
 def _root_of_mean(sums: Any) -> Any:
     squares, weight = sums
-    return ((squares / weight) ** 0.5).mean()
+    return _over_outputs(ratio(squares, weight) ** 0.5, weight)
+
+
+def _over_outputs(scores: Any, weight: Any) -> Any:
+    """The mean score of the outputs that count."""
+    counted = (weight != 0).astype(scores.dtype)
+    return ratio((scores * counted).sum(), counted.sum(), float("nan"))
 
 
 def _table(
     predictions: ArrayLike, targets: ArrayLike, weights: ArrayLike | None
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The errors, the targets and their weights, each `(samples, outputs)`."""
-    predictions, targets = jax.lax.stop_gradient(pair(widened(predictions), widened(targets)))
-    by_element = weights is not None and jnp.ndim(weights) >= targets.ndim
-    outputs = 1 if by_element or targets.ndim < 2 else targets.shape[-1]
+    predictions, targets = widened(predictions), widened(targets)
+    outputs = targets.shape[-1] if predictions.ndim == targets.ndim > 1 else 1
+    predictions, targets = jax.lax.stop_gradient(pair(predictions, targets))
     weights = spread(weights, targets.shape)
     errors, targets = (jnp.where(weights == 0, 0, x) for x in (predictions - targets, targets))
     return errors.reshape(-1, outputs), targets.reshape(-1, outputs), weights.reshape(-1, outputs)

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from fnn import nn
 from fnn.checks.arguments import check_int
+from fnn.checks.values import require
 from fnn.core.dtypes import to_array
 from fnn.core.errors import ShapeError
 from fnn.core.module import Module, as_layer
@@ -19,6 +20,7 @@ from fnn.interop.conventions import TorchConvention
 from fnn.models import stacks
 from fnn.models.source import Source
 from fnn.nn.attention import warn_unless_decoded_alike
+from fnn.nn.dropout import check_rate
 from fnn.ops.products import add_shared
 
 
@@ -85,6 +87,13 @@ class GPT2(Module):
         attention_dropout: float | None = None,
         embedding_dropout: float | None = None,
     ) -> None:
+        for name, size in {"vocabulary": vocabulary, "context": context, "width": width}.items():
+            check_int(name, size)
+        if hidden is not None:
+            check_int("hidden", hidden)
+        check_rate("dropout", dropout)
+        check_rate("attention_dropout", attention_dropout or 0)
+        check_rate("embedding_dropout", embedding_dropout or 0)
         init = Normal(0.0, 0.02)
         block = functools.partial(
             nn.TransformerBlock,
@@ -188,8 +197,9 @@ class GPT2(Module):
                 f"expected ids of shape (batch, 1 to {self.positions.count}); got {tokens.shape}"
             )
         tokens = stacks.read_tokens(tokens, stacks.new_part(mask, start, *count), self.tokens.count)
-        places = self.positions(stacks.positions_of(mask, start, *count))
-        return self.drop(add_shared(self.tokens(tokens), places))
+        places, most = stacks.positions_of(mask, start, *count), self.positions.count
+        require(places < most, places, f"a row has more real tokens than the context of {most}")
+        return self.drop(add_shared(self.tokens(tokens), self.positions(places)))
 
 
 def _masking(mask: ArrayLike | None) -> dict[str, Any]:

@@ -7,8 +7,10 @@ import jax
 from jax.typing import ArrayLike
 
 from fnn import nn
+from fnn.checks.arguments import check_int
 from fnn.core.errors import ArgumentError
 from fnn.core.module import Module
+from fnn.nn.dropout import check_rate
 
 
 class MLP(Module):
@@ -40,9 +42,10 @@ class MLP(Module):
     ) -> None:
         if not isinstance(sizes, Sequence) or len(sizes) < 2:
             raise ArgumentError(f"sizes lists the widths from input to output; got {sizes!r}")
+        sizes = [check_int(f"sizes[{i}]", size) for i, size in enumerate(sizes)]
         self.layers = [nn.Linear(*pair) for pair in itertools.pairwise(sizes)]
         self.activation = activation
-        self.drop = nn.Dropout(dropout)
+        self.drop = nn.Dropout(check_rate("dropout", dropout))
 
     def __call__(self, x: ArrayLike) -> jax.Array:
         """Apply the layers to the last axis of `x`.

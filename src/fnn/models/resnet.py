@@ -4,8 +4,10 @@ import jax
 from jax.typing import ArrayLike
 
 from fnn import nn
+from fnn.checks.arguments import check_int
 from fnn.core.errors import ArgumentError
 from fnn.core.module import Module
+from fnn.core.rewriting import modules
 from fnn.init import Kaiming
 from fnn.models.source import Source
 
@@ -76,6 +78,7 @@ class ResNet(Module):
     def __init__(self, depth: int, classes: int = 1000, *, in_channels: int = 3) -> None:
         if depth not in _STAGES:
             raise ArgumentError(f"depth must be one of {[*_STAGES]}; got {depth!r}")
+        classes = check_int("classes", classes, 0)
         small = len(_STAGES[depth]) == 3
         block, expansion = (Bottleneck, 4) if depth >= 50 else (BasicBlock, 1)
         channels = base = 16 if small else 64
@@ -97,11 +100,11 @@ class ResNet(Module):
         """Score each image for each class.
 
         Args:
-            images: `(batch, height, width, in_channels)`, of any height and width. The channels
-                come last, unlike in PyTorch. A single image needs a batch axis too.
+            images: `(..., height, width, in_channels)`, of any height and width. The channels come
+                last, unlike in PyTorch.
 
         Returns:
-            Logits, `(batch, classes)`. With `classes=0` it is the features, `(batch, features)`, of
+            Logits, `(..., classes)`. With `classes=0` it is the features, `(..., features)`, of
             which there are 64 at depth 20, 512 at depths 18 and 34, and otherwise 2048.
 
         Raises:
@@ -110,4 +113,8 @@ class ResNet(Module):
         x = self.maxpool(jax.nn.relu(self.bn1(self.conv1(images))))
         for name in self._stages:
             x = getattr(self, name)(x)
-        return self.fc(self.pool(x))
+        # `fnn.replace` may have made this a network for sounds or volumes.
+        if x.ndim == 4 or not any(isinstance(layer, nn.Conv2d) for _, layer in modules(self)):
+            return self.fc(self.pool(x))
+        y = self.fc(self.pool(x.reshape(-1, *x.shape[-3:])))  # the pool takes one batch axis
+        return y.reshape(*x.shape[:-3], *y.shape[1:])

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from numpy.typing import NDArray
 
 from fnn import nn
-from fnn.core.errors import ArgumentError
+from fnn.core.errors import ArgumentError, ShapeError
 from fnn.core.module import Module, as_layer
 from fnn.core.paths import Tree
 from fnn.models import stacks
@@ -78,6 +78,8 @@ class Tower(Module):
         self.norm, self.drop = norm(s.width), nn.Dropout(s.dropout)
 
     def __call__(self, x: jax.Array, *context: jax.Array, **masks: Any) -> jax.Array:
+        if x.ndim != 3:
+            raise ShapeError(f"expected ids of shape (batch, length); got {x.shape[:-1]}")
         bias = self.bias(0, x.shape[1], x.shape[1])
         x = stacks.through(self.blocks, self.drop(x), *context, bias=bias, **masks)
         return self.drop(self.norm(x))

@@ -7,10 +7,12 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from fnn import nn
 from fnn.core.declarations import param
+from fnn.core.errors import ShapeError
 from fnn.core.module import Module, as_layer
 from fnn.init import Constant, Normal
 from fnn.models import stacks
@@ -97,6 +99,8 @@ class ViT(Module):
     @as_layer
     def encode(self, images: ArrayLike) -> jax.Array:
         """The last hidden states, `(batch, 1 + patches, width)`."""
+        if len(shape := np.shape(images)) != 4:
+            raise ShapeError(f"expected images, (batch, height, width, channels); got {shape}")
         x = self.patches(images)
         places = self.positions[1:].reshape(1, *self._grid, -1)
         if x.shape[1:3] != self._grid:

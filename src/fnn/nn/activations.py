@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from fnn.checks.arguments import check_int, check_real
+from fnn.checks.arguments import check_choice, check_int, check_real
 from fnn.core.declarations import param
 from fnn.core.dtypes import floating, to_array, widened
 from fnn.core.module import Module
@@ -156,14 +156,20 @@ class GELU(Module):
     It is exact by default, as in PyTorch, whereas `jax.nn.gelu` defaults to the approximation.
 
     Args:
-        approximate: True selects the approximation with `tanh`, which is PyTorch's
-            `approximate="tanh"`.
+        approximate: True selects the approximation with `tanh`. PyTorch's spellings work too:
+            "tanh" is True, and "none" is False.
+
+    Raises:
+        ArgumentError: `approximate` is any other string.
 
     >>> print(f"{fnn.nn.GELU().apply({}, jnp.array(1.0)):.4f}")
     0.8413
     """
 
-    def __init__(self, *, approximate: bool = False) -> None:
+    def __init__(self, *, approximate: bool | str = False) -> None:
+        if isinstance(approximate, str):
+            check_choice("approximate", approximate.lower(), ["none", "tanh"])
+            approximate = approximate.lower() == "tanh"
         self.approximate = approximate
 
     def __call__(self, x: ArrayLike) -> jax.Array:

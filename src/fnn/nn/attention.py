@@ -61,7 +61,7 @@ class MultiHeadAttention(Module):
 
     Its layers are the Linears `query`, `key`, `value` and `out`. Unlike in PyTorch, the batch comes
     first, masks are True where attention is allowed, and a call returns the output alone. Memory is
-    linear in the length, and on an NVIDIA GPU half precision runs on cuDNN's fused kernel.
+    linear in the length.
 
     Args:
         features: The width of the input and of the output.
@@ -76,8 +76,9 @@ class MultiHeadAttention(Module):
         bias: Whether the Linears have biases.
         weight_init: Makes the Linears' first weights.
         dtype: The float type of the parameters.
-        algorithm: "auto" uses cuDNN where it can. "cudnn" raises where it cannot, and also gives it
-            a `mask` with a row for each query.
+        algorithm: "auto" uses cuDNN's fused kernel where it can: on an Ampere GPU or later, in half
+            precision, without dropout, and with a head size that is a multiple of 8, up to 128.
+            "cudnn" raises where it cannot, and also gives it a `mask` with a row for each query.
         rotary_scaling: A `fnn.ops.RotaryScaling`, for a longer context.
         window: A query attends only to keys that are fewer than so many places from it.
         scale: Multiplies the scores, in place of `1 / sqrt(head_size)`.

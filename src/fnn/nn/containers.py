@@ -65,6 +65,11 @@ class Sequential(Module):
 
     def __getitem__(self, index: int | str) -> Any:
         """A layer, by position or by name."""
+        if isinstance(index, slice):
+            raise ArgumentError(
+                "a Sequential takes a position or a name, and no slice. For a part of it, write "
+                "fnn.nn.Sequential(*list(net)[start:stop]), which numbers the layers anew."
+            )
         return vars(self)[index if isinstance(index, str) else self._order[index]]
 
     def __len__(self) -> int:

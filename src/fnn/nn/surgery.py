@@ -46,6 +46,8 @@ def replace(model: M, selector: Selector, new: Module | Callable[[Any], Module])
     >>> model.fc.out_features, type(model.conv1).__name__
     (2, 'Remat')
     """
+    if not isinstance(new, Module) and not callable(new):
+        raise ArgumentError(f"new must be an fnn.Module, or a function that makes one; got {new!r}")
 
     def make(old: Module) -> Module:
         layer = copy.deepcopy(new) if isinstance(new, Module) else new(old)

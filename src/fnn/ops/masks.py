@@ -50,9 +50,12 @@ def read_mask(mask: ArrayLike, shape: tuple[int, ...]) -> tuple[jax.Array, jax.A
         n in (1, m) for n, m in zip(mask.shape, shape, strict=True)
     )
     if not fits or jnp.issubdtype(mask.dtype, jnp.inexact):
+        hint = f". {_ADDITIVE}" if fits else ""
+        if 0 < mask.ndim < len(shape):
+            hint = ". Say which axes it has by adding the others, as in mask[None, None]."
         raise ShapeError(
             f"expected a boolean mask of shape {shape}, in which any axis may be 1; "
-            f"got {describe(mask)}" + f". {_ADDITIVE}" * fits
+            f"got {describe(mask)}{hint}"
         )
     if mask.dtype == bool:
         return mask, None

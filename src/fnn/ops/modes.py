@@ -25,10 +25,10 @@ _forms = jax.make_user_context(())
 def plain() -> Iterator[None]:
     """Trace fnn's layers and operations to stock JAX primitives only.
 
-    It is for whatever interprets jaxprs and has no rule for fnn's own primitives, such as `jet` and
-    `checkify`'s float checks. Results differ by rounding, and in that a NaN loss of weight zero
-    makes the gradient NaN. It holds for the current thread, and a jitted function is traced once
-    inside it and once outside.
+    It is for tools that go through a traced program (a jaxpr) and have no rule for fnn's own
+    primitives, such as `jax.experimental.jet` and `checkify`'s float checks. Results differ by
+    rounding, and in that a NaN loss of weight zero makes the gradient NaN. It holds for the current
+    thread, and a jitted function is traced once inside it and once outside.
 
     Yields:
         Nothing. It is used in a `with` statement, or as a decorator.

@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from fnn.checks.arguments import check_int, check_real
@@ -40,14 +41,18 @@ def rotary(
             holds integers.
 
     Raises:
-        ShapeError: `x` has fewer than three axes, `size` is odd, or the last axis of `positions` is
-            not `length`.
+        ShapeError: `x` has fewer than three axes, `size` is odd, or `positions` does not fit `x`.
+        ArgumentError: `base` is not positive.
 
     >>> fnn.ops.rotary(jnp.ones((10, 4, 8)), jnp.arange(10)).shape
     (10, 4, 8)
     """
     x, positions = floating(x), to_array(positions, "positions")
-    if x.ndim < 3 or x.shape[-1] % 2 or positions.shape[-1:] != x.shape[-3:-2]:
+    if not isinstance(base, jax.core.Tracer) and not np.all(np.asarray(base) > 0):
+        raise ArgumentError(f"base must be positive; got {base}")
+    batches = zip(x.shape[:-3][::-1], positions.shape[:-1][::-1], strict=False)
+    clash = any(a != b and 1 not in (a, b) for a, b in batches)
+    if x.ndim < 3 or x.shape[-1] % 2 or positions.shape[-1:] != x.shape[-3:-2] or clash:
         raise ShapeError(
             f"expected (..., length, heads, an even size) and positions (..., length); got "
             f"{x.shape} and {positions.shape}"

@@ -1,5 +1,6 @@
 """An exponential moving average of the parameters, kept in the optimizer's state."""
 
+import warnings
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -52,8 +53,9 @@ def ema(
         An optax optimizer that gives the same updates as `optimizer`.
 
     Raises:
-        ArgumentError: `decay` is outside `[0, 1)`. The result's `init` raises it for a parameter
-            that holds integers, and its `update` if it is not given the parameters.
+        ArgumentError: `decay` is outside `[0, 1)`, or `num_updates` is below -1. The result's
+            `init` raises it for a parameter that holds integers, and its `update` if it is not
+            given the parameters.
 
     >>> optimizer = fnn.optim.ema(optax.sgd(1.0), 0.75)
     >>> _, opt_state = optimizer.update(jnp.array(-4.0), optimizer.init(0.0), 0.0)
@@ -64,6 +66,8 @@ def ema(
         raise ArgumentError("decay must be below 1, or the average would never move")
     inner = extended(optimizer)
     first = 0 if num_updates is True else num_updates
+    if not isinstance(first, jax.core.Tracer) and first < -1:  # -1 starts with a decay of 0
+        raise ArgumentError(f"num_updates counts the updates made so far; got {num_updates}")
 
     def init(params: Tree) -> EmaState:
         for path, leaf in flatten(params).items():
@@ -126,6 +130,19 @@ def averaged(opt_state: Tree) -> Tree:
         )
     state = found[0] if isinstance(found[0], EmaState) else EmaState(**found[0])
     return jax.tree.map(lambda leaf: leaf / state.debias, state.moving_average)
+
+
+def warn_unless_last(opt_state: Tree) -> None:
+    """The state of an `optax.chain` is a plain tuple."""
+    for chain in find(opt_state, lambda node: type(node) is tuple):
+        if find(chain[:-1], is_ema):
+            warnings.warn(
+                "fnn.optim.ema is followed by another transformation, so it averages parameters "
+                "that the model never has. Put it outside: fnn.optim.ema(optax.chain(...), decay).",
+                stacklevel=3,
+            )
+        elif chain:
+            warn_unless_last(chain[-1])
 
 
 def is_ema(node: Any) -> bool:

@@ -171,7 +171,12 @@ def hyperparameters(state: Tree) -> dict[str, Any]:
 def _of_group(opt_state: Tree, group: str | None) -> Tree:
     if group is None:
         return opt_state
-    check_choice("group", group, states := by_group(opt_state))
+    if not (states := by_group(opt_state)):
+        raise ArgumentError(
+            f"got group={group!r}, but this state has no groups. Leave it out, or make the "
+            "optimizer with fnn.optim.groups."
+        )
+    check_choice("group", group, states)
     return states[group]
 
 

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
+from fnn.core.dtypes import check_integers
 from fnn.core.errors import ArgumentError
 from fnn.core.keys import is_key
 from fnn.core.paths import Tree
@@ -84,8 +85,11 @@ def put(leaf: Any, sharding: Sharding) -> jax.Array:
 
 
 def assemble(shape: tuple[int, ...], sharding: Sharding, read: Callable[[Any], Any]) -> jax.Array:
-    # A copy, since a CPU device would otherwise share memory that its owner may yet change.
-    return jax.make_array_from_callback(shape, sharding, lambda index: np.array(read(index)))
+    def part(index: Any) -> Any:
+        # A copy, since a CPU device would otherwise share memory that its owner may yet change.
+        return check_integers("an array", np.array(read(index)))
+
+    return jax.make_array_from_callback(shape, sharding, part)
 
 
 def to_local(leaf: Any) -> Any:

@@ -114,9 +114,12 @@ class Placement:
             The same structure on the devices. Each array keeps its full shape, however it is split.
 
         Raises:
-            ArgumentError: A rule matches no parameter, or the processes' values differ.
+            ArgumentError: A rule matches no parameter, the processes' values differ, or an array
+                holds integers too large for JAX's 32 bits.
             ShapeError: A rule names more axes than its parameter has, or splits one unevenly.
         """
+        for path, leaf in flatten(state).items():
+            check_integers(path or "the state", leaf)
         group_of(self).check_same(state, "the state. Use the same seed and weights in each")
         return jax.tree.map(arrays.put, state, self.shardings(state))
 
@@ -135,7 +138,7 @@ class Placement:
             The same structure on the devices. Each array has the shape of the whole batch.
 
         Raises:
-            ArgumentError: Without `rows`, the batch holds integers too large for JAX's 32 bits.
+            ArgumentError: The batch holds integers too large for JAX's 32 bits.
         """
 
         def place(leaf: Any) -> jax.Array:
@@ -162,6 +165,7 @@ class Placement:
             The same structure on the devices. Each array has the rows of all the processes.
 
         Raises:
+            ArgumentError: The share holds integers too large for JAX's 32 bits.
             ShapeError: An array is a scalar, or its rows do not divide evenly among this process's
                 devices along `"data"`.
         """
@@ -172,7 +176,8 @@ class Placement:
                     f"a share needs rows for each of {self.mesh.local_mesh.shape['data']} devices "
                     f"alike; got shape {np.shape(leaf)}"
                 )
-            return jax.make_array_from_process_local_data(_by_rows(self), np.array(leaf))
+            rows = check_integers("a share", np.array(leaf))
+            return jax.make_array_from_process_local_data(_by_rows(self), rows)
 
         return jax.tree.map(place, share)
 

@@ -57,9 +57,10 @@ def attention(
         causal: Query `i` attends only to the keys up to `i`.
         dropout: The chance that a weight is dropped. It applies whenever it is above 0.
         dropout_key: The random key for `dropout`.
-        algorithm: "auto" uses cuDNN's fused kernel on an NVIDIA GPU in half precision, if there is
-            no dropout, no bias, and no mask but one of keys, `(..., 1, 1, keys)`. "cudnn" gives it
-            any mask, and raises where cuDNN cannot be used. An exported program never uses cuDNN.
+        algorithm: "auto" uses cuDNN's fused kernel on an Ampere GPU or later, in half precision,
+            for a `size` that is a multiple of 8 up to 128 (256 on Hopper), if there is no dropout,
+            no bias, and no mask but one of keys, `(..., 1, 1, keys)`. "cudnn" gives it any mask,
+            and raises where cuDNN cannot be used. An exported program never uses cuDNN.
         bias: Floats with the axes of `mask`, which are added to the scores.
         scale: Multiplies the scores, in place of `1 / sqrt(size)`.
         window: A query attends only to keys that are fewer than so many places from it.

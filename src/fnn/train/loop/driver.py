@@ -212,7 +212,9 @@ class Loop:
             row["nonfinite_steps"] = position.nonfinite
         if self._job.validation:
             self._rereader.before_use(position.step)
-            row |= self._job.validation(state, self._signals.reading)
+            measured = self._job.validation(state, self._signals.reading)
+            _warn_of_nan(measured)
+            row |= measured
         return row | {name: rate for name, rate in rate_columns(state).items() if name not in row}
 
     def _show_steps(self) -> None:
@@ -232,3 +234,12 @@ class Loop:
 
     def _has_work(self) -> bool:
         return self._plan.has_work(self._current.position) and not self._caller.run.stopped
+
+
+def _warn_of_nan(measured: dict[str, float]) -> None:
+    if bad := [name for name, x in measured.items() if isinstance(x, float) and math.isnan(x)]:
+        warnings.warn(
+            f"validation gave NaN for {', '.join(bad)}. Training goes on, and such a row never "
+            "counts as the best. Look for a NaN in the validation data or in the model's outputs.",
+            stacklevel=1,
+        )

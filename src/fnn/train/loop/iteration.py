@@ -1,5 +1,6 @@
 """`iterate`: the loop over any pure step."""
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, SupportsFloat, TypeVar
 
@@ -16,6 +17,7 @@ from fnn.train.loop.driver import Loop
 from fnn.train.loop.plan import Job, Plan
 from fnn.train.reporting.callbacks import Callback
 from fnn.train.reporting.history import History
+from fnn.train.step.state import TrainState
 from fnn.train.step.totals import Entries, Totals, add_up
 
 S = TypeVar("S")
@@ -100,8 +102,9 @@ def iterate(
         )
 
     def counted(state: Tree, batch: Tree) -> tuple[Tree, Totals]:
-        state, metrics = _checked(step(state, split_batch(placement, batch)))
-        return hold(placement, state), add_up(metrics, batch)
+        after, metrics = _checked(step(state, split_batch(placement, batch)))
+        _warn_if_uncounted(state, after)
+        return hold(placement, after), add_up(metrics, batch)
 
     validation = None if validate is None else _Validation(validate)
     job = Job(counted, validation, placement, donate, is_loss=lambda name: "loss" in name.lower())
@@ -116,12 +119,22 @@ def _checked(result: Any) -> tuple[Tree, Entries]:
     if not (
         is_pair and isinstance(result[1], Mapping) and all(isinstance(k, str) for k in result[1])
     ):
-        got = f"metrics of type {type(result[1]).__name__}" if is_pair else type(result).__name__
+        got = f"metrics of type {describe(result[1])}" if is_pair else describe(result)
         raise ArgumentError(
             f'a step returns (state, metrics), where metrics is a dict by name such as {{"loss": '
             f"loss}}, or {{}}; got {got}"
         )
     return result[0], result[1]
+
+
+def _warn_if_uncounted(before: Tree, after: Tree) -> None:
+    if isinstance(before, TrainState) and getattr(after, "step", None) is before.step:
+        warnings.warn(
+            "the step leaves state.step as it was, so every batch gets the same random numbers, "
+            "and a later call counts from the same step. Update with fnn.apply_gradients, or "
+            "return state.replace(step=state.step + 1).",
+            stacklevel=1,
+        )
 
 
 def _cell(name: str, value: Any) -> Any:

@@ -131,7 +131,7 @@ def _forward(
         if not np.ndim(leaf) or len(leaf) not in batch_sizes(batch) or rows == leaf.shape[:1]:
             raise ShapeError(
                 f"each output needs a row for each example; got {describe(leaf)} for the batch "
-                f"{jax.tree.map(describe, batch)}. Choose the outputs with fn=."
+                f"{jax.tree.map(describe, batch)}. Choose the outputs with method=."
             )
     return carry, outputs
 
@@ -152,6 +152,6 @@ def _joined(*parts: Any) -> Any:
     if len(shapes := {part.shape[1:] for part in parts}) > 1:
         raise ShapeError(
             f"cannot join outputs whose examples have the shapes {sorted(shapes)}. Pad all batches "
-            "to one length, or reduce over it with fn=."
+            "to one length, or reduce over it with method=."
         )
     return np.concatenate(parts)

@@ -11,9 +11,10 @@ from jax.typing import ArrayLike
 
 from fnn.checks.labels import pair
 from fnn.core.errors import ArgumentError
-from fnn.core.paths import Tree
+from fnn.core.paths import Tree, describe
 from fnn.core.tally import Tally
 from fnn.core.weighted import Weighted
+from fnn.metrics.regression import r2, rmse
 from fnn.train.step.totals import Entries, Totals, add_up, batch_sizes
 
 Objective: TypeAlias = Callable[[Any, Any], Entries]
@@ -27,14 +28,18 @@ class _Supervised:
     def __call__(self, model: Any, batch: Any) -> Entries:
         if not (isinstance(batch, tuple | list) and len(batch) == 2):
             raise ArgumentError(
-                f"fnn.supervised needs batches of (inputs, targets); got {type(batch).__name__}"
+                f"fnn.supervised needs batches of (inputs, targets); got {describe(batch)}"
             )
-        outputs, targets = model(batch[0]), batch[1]
+        outputs, targets = given = model(batch[0]), batch[1]
         one, other = getattr(outputs, "shape", ()), getattr(targets, "shape", ())
         # So that a loss from elsewhere cannot broadcast (N, 1) against (N,).
         if one and other and (one == (*other, 1) or other == (*one, 1)):
             outputs, targets = pair(outputs, targets)
-        return {name: measure(outputs, targets) for name, measure in self.measures}
+        # To rmse and r2, the axis of size 1 says that there is a single output.
+        return {
+            name: measure(*given) if measure in (rmse, r2) else measure(outputs, targets)
+            for name, measure in self.measures
+        }
 
 
 def supervised(loss: Measure, /, **metrics: Measure) -> Objective:
@@ -75,7 +80,7 @@ def measure(model: Any, objective: Objective, batch: Tree, summed: bool = False)
         raise ArgumentError("a loss is not an objective; pass fnn.supervised(loss)")
     entries, size = objective(model, batch), next(iter(batch_sizes(batch)), 1)
     if not isinstance(entries, Mapping) or "loss" not in entries:
-        got = f"the keys {[*entries]}" if isinstance(entries, Mapping) else type(entries).__name__
+        got = f"the keys {[*entries]}" if isinstance(entries, Mapping) else describe(entries)
         raise ArgumentError(f'an objective returns a dict such as {{"loss": losses}}; got {got}')
     if "learning_rate" in entries:
         raise ArgumentError("the history has its own 'learning_rate'; rename that entry")

@@ -20,6 +20,7 @@ from fnn.core.module import Module, declared
 from fnn.core.paths import Tree, check_leaves, flatten, join, refill
 from fnn.core.rewriting import modules
 from fnn.optim.arguments import extended
+from fnn.optim.averaging import warn_unless_last
 from fnn.optim.search import holds
 from fnn.optim.stacks import warn_of_stacks
 from fnn.parallel.placement import Placement, check_placement, group_of, put_whole
@@ -114,6 +115,7 @@ class TrainState:
         params, buffers = _strong((params, buffers))
         opt_state = _compiled(functools.partial(initial_slots, model, optimizer), params)
         warn_of_stacks(model, opt_state)
+        warn_unless_last(opt_state)
         return cls(jnp.int32(0), params, buffers, opt_state, fold(check_key(key), "/train"))
 
     def replace(self, **changes: Any) -> Self:

@@ -12,7 +12,7 @@ from fnn.core.dtypes import widened
 from fnn.core.errors import ArgumentError, ShapeError
 from fnn.core.paths import Tree
 from fnn.core.tally import Tally, merged
-from fnn.core.weighted import NEGLIGIBLE, Weighted
+from fnn.core.weighted import Weighted, weighted_sums
 
 Entries: TypeAlias = Mapping[str, ArrayLike | Weighted | Tally]
 
@@ -84,22 +84,14 @@ def batch_sizes(batch: Tree) -> list[Any]:
 
 
 def _total(name: str, entry: ArrayLike | Weighted, sizes: list[Any]) -> Total:
-    if not isinstance(entry, Weighted):
-        if entry is None or isinstance(entry, Mapping | str):
-            raise ArgumentError(f"{name!r} must be an array or an fnn.Weighted; got {entry!r:.80}")
-        values = widened(entry)
-        if values.size == 0:
-            raise ShapeError(f"{name!r} has no elements; is the batch empty?")
-        if values.ndim:
-            return Total(values.sum(), jnp.asarray(values.size, values.dtype))
-        count = jnp.asarray(next((size for size in sizes if size != 0), 1), values.dtype)
-        return Total(values * count, count, guessed=len(sizes) > 1)
-    values, weights = widened(entry.values), jax.lax.stop_gradient(widened(entry.weights))
-    if weights.shape != values.shape[: weights.ndim]:
-        raise ShapeError(
-            f"the weights of {name!r} must have the shape {values.shape} of its values, or of "
-            f"their leading axes; got {weights.shape}"
-        )
-    weights = jax.lax.broadcast_in_dim(weights, values.shape, tuple(range(weights.ndim)))
-    total = (jnp.where(weights == 0, 0, values) * weights).sum()
-    return Total(total, jnp.where(weights == NEGLIGIBLE, 0, weights).sum())
+    if isinstance(entry, Weighted):
+        return Total(*weighted_sums(entry, repr(name)))
+    if entry is None or isinstance(entry, Mapping | str):
+        raise ArgumentError(f"{name!r} must be an array or an fnn.Weighted; got {entry!r:.80}")
+    values = widened(entry)
+    if values.size == 0:
+        raise ShapeError(f"{name!r} has no elements; is the batch empty?")
+    if values.ndim:
+        return Total(values.sum(), jnp.asarray(values.size, values.dtype))
+    count = jnp.asarray(next((size for size in sizes if size != 0), 1), values.dtype)
+    return Total(values * count, count, guessed=len(sizes) > 1)

@@ -1,10 +1,11 @@
 """The optimizer's update, and the whole step."""
 
+import contextlib
 import functools
 import itertools
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -16,7 +17,7 @@ from fnn.core.dependence import depends, used_leaves
 from fnn.core.dtypes import is_half
 from fnn.core.errors import ArgumentError
 from fnn.core.module import Module
-from fnn.core.paths import Selector, Tree, flatten, refill
+from fnn.core.paths import Selector, Tree, check_leaves, flatten, refill
 from fnn.optim.arguments import extended
 from fnn.optim.averaging import is_ema
 from fnn.optim.search import find, holds
@@ -28,6 +29,7 @@ from fnn.train.step.objectives import Objective
 from fnn.train.step.state import TrainState
 from fnn.train.step.totals import Totals
 
+_MISFIT = "the gradients do not fit the parameters"
 _NEED_A_STEP_OF_THEIR_OWN = {
     optax.LookaheadState: "lookahead keeps two sets of parameters",
     optax.contrib.DifferentiallyPrivateAggregateState: "DP-SGD takes a gradient for each example",
@@ -111,12 +113,16 @@ def apply_gradients(
         state: The state to update, usually the one that `fnn.compute_gradients` returned. It is not
             changed.
         grads: The gradients, with the structure and shapes of `state.params`. A parameter whose
-            gradient is None stays as it is.
+            gradient is None stays as it is, and a scalar stands for every element. For an optimizer
+            that takes a gradient for each example, such as DP-SGD, each has a batch axis in front.
         **extra: Keywords for the optimizer's `update`, which is also offered the gradients as
             `grad`. L-BFGS, for example, needs `value` and `value_fn`.
 
     Returns:
         A new state with the updated `params` and `opt_state`, and with `step` increased by one.
+
+    Raises:
+        TreeError: A gradient is missing, extra or of the wrong shape.
 
     >>> optimizer = optax.sgd(0.5)
     >>> state = fnn.TrainState.create(fnn.nn.Linear(1, 1), optimizer, jax.random.key(0))
@@ -132,6 +138,7 @@ def apply_gradients(
             before, (after.params, after.opt_state), grads, extra.get("value", 0.0)
         )
         return after.replace(params=kept, opt_state=scaled)
+    _check_gradients(grads, state.params)
     given, params = flatten(grads), flatten(state.params)
     untrained = {path: leaf for path, leaf in params.items() if path not in given}
     if untrained:
@@ -139,13 +146,18 @@ def apply_gradients(
         if find(state.opt_state, is_ema):  # which must not count the updates that are dropped here
             extra["untrained"] = frozenset(untrained)
     update = functools.partial(_update, optimizer, state=state, extra=extra)
-    updates, opt_state = update(grads)
+    with _naming_a_mismatch(optimizer, state):
+        updates, opt_state = update(grads)
+    updated = refill(optax.apply_updates(state.params, updates), untrained)
+    # Only now is it known whether the optimizer takes away the axes that a gradient has in front.
+    grown = [p for p, leaf in flatten(updated).items() if jnp.shape(leaf) != jnp.shape(params[p])]
+    check_leaves({p: params[p] for p in grown}, {p: given[p] for p in grown}, _MISFIT)
     types = {path: jnp.result_type(leaf) for path, leaf in params.items() if path in given}
     if half := {path: dtype for path, dtype in types.items() if is_half(dtype)}:
         _warn_of_rounding(update, grads, half)
     return state.replace(
         step=state.step + 1,
-        params=refill(optax.apply_updates(state.params, updates), untrained),
+        params=updated,
         opt_state=jax.tree.map(_keeping_type, opt_state, state.opt_state),
     )
 
@@ -189,6 +201,34 @@ def take_step(
             raise ArgumentError(f"report_norms= gives its own {min(taken)!r}; rename that entry")
         totals.means.update(measured)
     return hold(gradient.placement, after), totals
+
+
+@contextlib.contextmanager
+def _naming_a_mismatch(
+    optimizer: optax.GradientTransformation, state: TrainState
+) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        with contextlib.suppress(Exception):
+            expected = jax.eval_shape(optimizer.init, state.params)
+            if flatten(expected).keys() != flatten(state.opt_state).keys():
+                error.add_note("state.opt_state was made by another optimizer than this one.")
+        raise
+
+
+def _check_gradients(grads: Params, params: Params) -> None:
+    """None and scalars fit any parameter. Otherwise, only the axes in front may differ."""
+    expected, got = (
+        flatten(jax.tree.map(lambda x: 0 if x is None else x, tree, is_leaf=lambda x: x is None))
+        for tree in (params, grads)
+    )
+    for path in expected.keys() & got.keys():
+        want, have = jnp.shape(expected[path]), jnp.shape(got[path])
+        shared = have[max(len(have) - len(want), 0) :]
+        if not have or (1,) * (len(want) - len(shared)) + shared == want:
+            got[path] = expected[path]
+    check_leaves(expected, got, _MISFIT)
 
 
 def _trained(
