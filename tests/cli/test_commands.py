@@ -1,4 +1,5 @@
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -247,3 +248,8 @@ def test_the_keys_for_a_gpus_arithmetic_reach_xla_and_stay_with_the_run(tmp_path
     assert "xla_gpu_deterministic_ops: true" in trained
     assert "operand_precision={highest,highest}" in trained
     assert "operand_precision={highest,highest}" in compiled("eval", "runs/housing")
+    shutil.rmtree(tmp_path / "train")
+    resumed = compiled("train", "housing", "--resume", "--set=train.epochs=2")
+    assert "xla_gpu_deterministic_ops: true" in resumed
+    assert "operand_precision={highest,highest}" in resumed
+    assert "on_device = false" in (tmp_path / "runs/housing/config.toml").read_text()

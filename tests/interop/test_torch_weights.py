@@ -57,14 +57,19 @@ def test_every_layer_that_may_take_flattened_maps_is_asked_about():
 
 def test_tensors_of_a_type_that_numpy_cannot_take_load():
     class Tensor:
-        """As PyTorch's behaves in bfloat16, which takes seconds to import."""
+        """As a parameter of PyTorch's behaves in bfloat16, which takes seconds to import."""
 
-        dtype, shape = "torch.bfloat16", (1, 2)
+        dtype, shape, requires_grad = "torch.bfloat16", (1, 2), True
 
         def __array__(self, *args, **kwargs):
             raise TypeError("Got unsupported ScalarType BFloat16")
 
+        def detach(self):
+            self.requires_grad = False
+            return self
+
         def float(self):
+            assert not self.requires_grad
             return np.float32([[1.5, -2]])
 
     params, _ = from_torch(nn.Linear(2, 1, bias=False), {"weight": Tensor()})

@@ -1,11 +1,12 @@
 """Attention in blocks, and on cuDNN, against its formula in float64.
 
-Without a GPU, a stand-in takes cuDNN's place. It is as strict as cuDNN, has no forward mode either,
-and leaves NaN wherever cuDNN promises nothing.
+Without a GPU, a stand-in takes cuDNN's place. It makes JAX's own checks, has no forward mode
+either, and leaves NaN wherever cuDNN promises nothing.
 """
 
 import functools
 import re
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import jax
@@ -24,6 +25,8 @@ from tests.support import KEY, assert_close, normal
 
 HALF = 0.03  # of the largest value
 HAS_CUDNN = cudnn.capability() >= 8
+JAXS_OWN = jax.nn.dot_product_attention
+CUDNN_VERSION = "jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version"
 
 
 def definition(q, k, v, mask=None, causal=False, window=None, bias=0.0, kept=1.0):
@@ -52,6 +55,7 @@ def halves(batch, queries, keys, heads=4, key_heads=2):
     return arrays[:3], arrays[3]
 
 
+@pytest.mark.thorough
 @draws(8)
 def test_long_sequences_give_the_formula_and_the_same_dropout(seed):
     rng = np.random.default_rng(seed)
@@ -89,6 +93,31 @@ def test_a_nan_reaches_only_the_queries_whose_window_holds_it(form, causal):
     reached = (places >= (50 if causal else 47)) & (places < 54)
     assert np.isnan(y[0, reached]).all()
     assert_close(y[0, ~reached], definition(x, x, x, None, causal, 4)[0, ~reached])
+
+
+def test_a_window_takes_a_constant_mask_and_explicitly_sharded_arrays():
+    x, mask = normal(2, 16, 2, 4), np.ones((1, 1, 1, 1), bool)
+    attend = jax.jit(lambda x: attention(x, x, x, window=6, mask=mask))
+    assert_close(attend(x), expected := definition(x, x, x, window=6))
+    devices = jax.devices()[:2]
+    explicit = (jax.sharding.AxisType.Explicit,)
+    with jax.set_mesh(jax.make_mesh((len(devices),), ("data",), explicit, devices=devices)):
+        y = attend(jax.device_put(x, jax.P("data")))
+    assert_close(y, expected)
+
+
+def test_a_large_scale_does_not_overflow_float16():
+    q, k, v = (np.float16(normal(1, 4, 1, 64, seed=i)) for i in range(3))
+    q[0, 0, 0, 0], k = 9000, k / 1000
+    expected = definition(8 * np.float32(q), np.float32(k), np.float32(v))
+    assert_close(np.float32(attention(q, k, v, scale=1.0)), expected, HALF)
+
+
+def test_rows_from_another_kind_of_key_are_fair_and_agree_between_blocks():
+    key, shape = jax.random.key(0, impl="rbg"), (2, 100, 500)
+    drawn = np.asarray(bernoulli.rows(key, 0.75, shape, jnp.arange(100)))
+    assert abs(drawn.mean() - 0.75) < 0.005 and abs((drawn[0] == drawn[1]).mean() - 0.625) < 0.01
+    np.testing.assert_array_equal(bernoulli.rows(key, 0.75, shape, jnp.array([7])), drawn[:, 7:8])
 
 
 def test_rows_of_a_mask_are_drawn_alike_beyond_32_bits_of_index():
@@ -131,10 +160,21 @@ def test_twice_the_length_takes_about_twice_the_memory(name, dtype, form):
     assert temporary_bytes(8192) <= 2.5 * temporary_bytes(4096)
 
 
+def check_that_jax_takes(qkv, arrays, **options):
+    """Trace JAX's own call and its gradient, which make all of its checks."""
+
+    def total(qkv, arrays):
+        return JAXS_OWN(*qkv, **arrays, **options).astype("f4").sum()
+
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (qkv, arrays))
+    with mock.patch(CUDNN_VERSION, return_value=91800), ThreadPoolExecutor(1) as outside_any_mesh:
+        outside_any_mesh.submit(jax.eval_shape, jax.grad(total), *shapes).result()
+
+
 def stand_in(calls, q, k, v, *, implementation, is_causal, local_window_size, mask=None, **lengths):
-    assert implementation == "cudnn" and q.ndim == 4 and q.dtype == jnp.bfloat16
-    assert is_causal or local_window_size is None
-    assert mask is None or (mask.shape[2:] == (q.shape[1], k.shape[1]) and q.shape[1] % 2 == 0)
+    assert implementation == "cudnn" and (is_causal or local_window_size is None)
+    options = {"is_causal": is_causal, "local_window_size": local_window_size}
+    check_that_jax_takes((q, k, v), {"mask": mask, **lengths}, implementation="cudnn", **options)
     calls.append({"batch": len(q), "heads": q.shape[2], "bias": mask is not None})
 
     def real(x, name):
@@ -166,11 +206,11 @@ def stand_in(calls, q, k, v, *, implementation, is_causal, local_window_size, ma
 @pytest.fixture
 def calls(monkeypatch):
     """What cuDNN is called with. Without a GPU, programs are lowered as if for one."""
-    seen, real = [], jax.nn.dot_product_attention
+    seen = []
 
     def spy(q, *rest, mask=None, **options):
         seen.append({"batch": len(q), "heads": q.shape[2], "bias": mask is not None})
-        return real(q, *rest, mask=mask, **options)
+        return JAXS_OWN(q, *rest, mask=mask, **options)
 
     def lower_as(platform):
         rule = functools.partial(operation._lower, platform=platform)
@@ -314,21 +354,20 @@ def test_under_shard_map_cudnn_is_used_unless_a_gradient_needs_a_sum(shared, cal
 
 
 @pytest.mark.skipif(HAS_CUDNN, reason="the tests above run it")
-@pytest.mark.parametrize("devices", [1, 4])
-def test_jax_lowers_it_to_cudnn_and_nothing_is_as_large_as_the_scores(devices, monkeypatch):
+@pytest.mark.parametrize(("devices", "length"), [(1, 4096), (4, 4095)])
+def test_jax_lowers_it_to_cudnn_and_nothing_is_as_large_as_the_scores(devices, length, monkeypatch):
     monkeypatch.setattr(cudnn, "capability", lambda: 9.0)
     monkeypatch.setattr(cudnn, "_passes_trial", lambda *kind: True)
     split = NamedSharding(Mesh(jax.devices()[:devices], "data"), jax.P("data"))
-    x = jax.ShapeDtypeStruct((8, 4096, 256), jnp.bfloat16, sharding=split)
+    x = jax.ShapeDtypeStruct((8, length, 256), jnp.bfloat16, sharding=split)
     layer = nn.MultiHeadAttention(256, 4, causal=True)
     grad = jax.grad(lambda params, x, real: layer.apply(params, x, key_mask=real).sum())
-    traced = jax.jit(grad).trace(jax.eval_shape(layer.init, KEY), x, np.ones((8, 4096), bool))
-    version = "jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version"
-    with mock.patch(version, return_value=91800):
+    traced = jax.jit(grad).trace(jax.eval_shape(layer.init, KEY), x, np.ones((8, length), bool))
+    with mock.patch(CUDNN_VERSION, return_value=91800):
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
     targets = set(re.findall(r'custom_call @"?__cudnn\$(\w+)', text))
     assert targets == {"fmhaSoftmax", "fmhaSoftmaxBackward"}
-    assert "PADDING_CAUSAL" in text and "4096x4096" not in text
+    assert "PADDING_CAUSAL" in text and not re.search("409.x409", text)
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="replaces cuDNN")

@@ -249,6 +249,13 @@ def test_integers_are_exact_and_half_precision_keeps_its_type():
     assert_close(y, by_definition(x, w, **unstrided([(0, 0)] * 2))[0], 2**-8)
 
 
+def test_narrow_integers_warn_that_their_sums_wrap():
+    x, w = np.full((1, 9, 1), 100, np.int8), np.full((9, 1, 1), 2, np.int8)
+    with pytest.warns(UserWarning, match="in int8 wraps around"):
+        fnn.ops.conv(x, w)
+    assert fnn.ops.conv(x, np.int32(w)).item() == 1800
+
+
 def test_any_number_of_batch_axes_and_of_spatial_axes_works():
     x, w = normal(2, 3, 5, 5, 2), normal(3, 3, 2, 4)
     expected = by_definition(x[1], w, **unstrided([(0, 0)] * 2))[0]

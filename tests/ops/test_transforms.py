@@ -53,7 +53,7 @@ def plainly(fn, *inputs):
 def primitives(jaxpr):
     found = {eqn.primitive.name for eqn in jaxpr.eqns}
     for eqn in jaxpr.eqns:
-        for value in eqn.params.values():
+        for value in [*eqn.params.values(), *eqn.params.get("branches", ())]:
             if hasattr(value, "eqns"):
                 found |= primitives(value)
     return found

@@ -263,6 +263,12 @@ def test_gradients_may_be_scalars_or_one_for_each_example():
         assert (params["bias"].tolist(), params["weight"].tolist()) == ([-2, -2], [[-1, -1]])
 
 
+def test_a_scalar_gradient_counts_for_each_element_in_a_norm():
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(1.0))
+    state = fnn.apply_gradients(optimizer, zero_state(optimizer), {"bias": 1.0, "weight": 1.0})
+    assert_close(state.params["bias"], np.full(2, -0.5))
+
+
 def test_an_objective_that_returns_a_bare_array_is_told_its_shape():
     state = zero_state(optax.sgd(1.0))
     with pytest.raises(fnn.ArgumentError, match=r"got float32\[3,2\]"):

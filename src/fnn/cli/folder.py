@@ -37,6 +37,11 @@ _FREE_KEYS = {
     *("train.checkpoint_every", "train.max_to_keep", "train.keep_best", "train.use_best"),
     *("parallel.placement", "parallel.devices", "parallel.scheduler"),
 }
+# Those of them that keep the run's value unless they are given.
+_LASTING_KEYS = {
+    "train": {"max_to_keep", "keep_best", "deterministic", "tf32"},
+    "data": {"on_device"},
+}
 
 
 class RunFolder:
@@ -80,13 +85,16 @@ class RunFolder:
                 )
 
     def with_own_settings(self, config: schema.Config) -> schema.Config:
-        """The run's own retention and length of schedule hold where `config` does not say."""
+        """The run's own retention, arithmetic and schedule hold where `config` does not say."""
         if not self.config_file.exists():
             return config
-        own, unsaid = self.config(), {"max_to_keep", "keep_best"} - config.train.model_fields_set
-        train = config.train.model_copy(update=own.train.model_dump(include=unsaid))
+        own, sections = self.config(), {}
+        for name, keys in _LASTING_KEYS.items():
+            given = getattr(config, name)
+            unsaid = getattr(own, name).model_dump(include=keys - given.model_fields_set)
+            sections[name] = given.model_copy(update=unsaid)
         steps = own.optimizer.schedule.decay_steps if own.optimizer.schedule else None
-        return schema.with_decay_steps(config, steps).model_copy(update={"train": train})
+        return schema.with_decay_steps(config, steps).model_copy(update=sections)
 
     def has_begun(self) -> bool:
         return self.config_file.exists() and bool(Checkpoints(self.checkpoint_folder).steps())

@@ -87,6 +87,8 @@ def _fill(array: NDArray[Any], source: Source) -> None:
 
 def _to_numpy(tensor: Any) -> NDArray[Any]:
     """PyTorch hands NumPy no bfloat16 or float8. float32 holds their values exactly."""
+    if getattr(tensor, "requires_grad", False):
+        tensor = tensor.detach()
     if str(getattr(tensor, "dtype", "")).startswith(("torch.bfloat16", "torch.float8")):
         tensor = tensor.float()
     return np.asarray(tensor)

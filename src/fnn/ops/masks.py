@@ -107,7 +107,16 @@ def _sees(keys: jax.Array, allowed: jax.Array | None, band: Band) -> jax.Array:
         return (visible & band.mask(places, length)).any(-1)
     if band.window is None:
         return places >= jnp.where(visible, places, length).min(-1)
-    before = jnp.cumulative_sum(visible[..., 0, :], axis=-1, dtype=jnp.int32, include_initial=True)
-    start = jnp.maximum(places - band.window + 1, 0)
-    stop = places + 1 if band.causal else jnp.minimum(places + band.window, length)
-    return before[..., stop] > before[..., start]
+    seen = _spread(visible[..., 0, :], band.window, forward=True)
+    return seen if band.causal else _spread(seen, band.window, forward=False)
+
+
+def _spread(marks: jax.Array, width: int, *, forward: bool) -> jax.Array:
+    """Each mark, widened to `width` places along the last axis by doubling."""
+    length, covered, unpadded = marks.shape[-1], 1, [(0, 0)] * (marks.ndim - 1)
+    while covered < width:
+        shift = min(covered, width - covered)
+        padded = jnp.pad(marks, [*unpadded, (shift, 0) if forward else (0, shift)])
+        marks |= padded[..., :length] if forward else padded[..., shift:]
+        covered += shift
+    return marks

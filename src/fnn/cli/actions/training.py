@@ -35,12 +35,13 @@ def train(
     overwrite: bool,
 ) -> dict[str, float]:
     """Returns the history's row for the weights that commands will use."""
+    if resume:
+        config = folder.with_own_settings(config)
     process.set_arithmetic(config.train)
     placement = recipes.placement(config.parallel)
     group = group_of(placement)
     group.check_equal(config.model_dump(exclude={"data": {"path", "target_path"}}), "their configs")
     if resume:
-        config = folder.with_own_settings(config)
         group.first(lambda: folder.check_resumable(config))
     elif not overwrite:
         group.first(folder.check_free)

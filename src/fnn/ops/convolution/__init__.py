@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from typing import Literal, TypeAlias
 
 import jax
@@ -33,8 +34,8 @@ def conv(
     """Slide `weight` over `x` and sum the products, as PyTorch's `conv1d`, `conv2d` and `conv3d`.
 
     Args:
-        x: `(..., *spatial, in)`, with channels last. Integers give an exact integer result, if
-            `weight` holds integers too.
+        x: `(..., *spatial, in)`, with channels last. If `weight` and `x` both hold integers, the
+            sums are exact within the range of their common type. Below 32 bits, that warns.
         weight: `(*window, in // groups, out)`. Its rank decides the number of spatial axes.
         stride: The step between windows: one integer, or one for each axis.
         padding: Zeros at each end: an integer, one for each axis, a `(before, after)` pair for each
@@ -126,6 +127,12 @@ def _prepare(
     """Check the arguments of a convolution, and bring its operands to one type."""
     check_choice("algorithm", algorithm, ["auto", "direct"])
     dtype = jnp.result_type(x, weight)
+    if jnp.issubdtype(dtype, jnp.integer) and dtype.itemsize < 4:
+        warnings.warn(
+            f"a convolution in {dtype} wraps around at sums beyond that type's range. Convert "
+            "one of its operands to int32.",
+            stacklevel=3,
+        )
     x, weight = (narrowed(a, dtype, "a convolution") for a in (x, weight))
     if weight.ndim < 3 or weight.shape[-1] % check_int("groups", groups):
         raise ShapeError(

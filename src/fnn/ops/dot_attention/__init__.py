@@ -114,10 +114,13 @@ def weighted_values(
     if band != Band() or allowed is not None:
         q, k, v, spoilt = set_aside(q, k, v, allowed, band)
     if scale is not None and bias is None:
-        q *= scale * q.shape[-1] ** 0.5
+        factor = scale * q.shape[-1] ** 0.5
+        if q.dtype == jnp.float16 and abs(factor) > 1 and algorithm == "auto":
+            bias = jnp.zeros((1,) * len(scores))  # that form scales in float32, with no overflow
+        else:
+            q *= factor
     fused = _is_fused(q, k, allowed, band, algorithm, dropping is None and bias is None)
-    is_long = not is_free(*scores) and scores[-2] > _MAX_DRAWN
-    by_rows = dropping is not None and is_long and bernoulli.is_counted(dropping.key)
+    by_rows = dropping is not None and not is_free(*scores) and scores[-2] > _MAX_DRAWN
     kept = bernoulli.bernoulli(*dropping, scores) if dropping and not by_rows else None
 
     def block(

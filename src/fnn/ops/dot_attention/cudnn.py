@@ -96,8 +96,10 @@ def over(
 
 def attend(q: jax.Array, k: jax.Array, v: jax.Array, allowed: Scores, band: Band) -> jax.Array:
     if allowed is None:
-        whole = None if k.shape[1] % _TILE == 0 else jnp.full(len(k), k.shape[1], jnp.int32)
-        return _call(q, k, v, band, key_value_seq_lengths=whole)
+        whole = jnp.full(len(k), k.shape[1], jnp.int32)
+        if q.shape[1] % 2 or k.shape[1] % 2:
+            return _with_lengths(q, k, v, band, whole, None)
+        return _call(q, k, v, band, key_value_seq_lengths=whole if k.shape[1] % _TILE else None)
     if not _is_of_keys(allowed):
         return _with_bias(q, k, v, band.within(allowed, jnp.arange(q.shape[1]), k.shape[1]))
     real = jnp.broadcast_to(allowed[:, 0, 0], k.shape[:2])
@@ -134,7 +136,9 @@ def _with_lengths(
     q: jax.Array, k: jax.Array, v: jax.Array, band: Band, keys: jax.Array, queries: jax.Array | None
 ) -> jax.Array:
     """Whatever cuDNN leaves beyond the lengths, in the result or a gradient, is selected away."""
-    queries = jnp.where(keys == 0, 0, q.shape[1] if queries is None else queries)
+    length = q.shape[1]
+    queries = jnp.where(keys == 0, 0, length if queries is None else queries)
+    q, k, v = (_padded(x, 2) for x in (q, k, v))  # JAX differentiates no call of an odd length
     y = _call(
         _first(q, queries),
         _first(k, keys),
@@ -143,7 +147,7 @@ def _with_lengths(
         query_seq_lengths=jnp.maximum(queries, 1).astype(jnp.int32),
         key_value_seq_lengths=jnp.maximum(keys, 1).astype(jnp.int32),
     )
-    return _first(y, queries)
+    return _first(y, queries)[:, :length]
 
 
 def _with_bias(q: jax.Array, k: jax.Array, v: jax.Array, allowed: Any) -> jax.Array:
@@ -151,7 +155,7 @@ def _with_bias(q: jax.Array, k: jax.Array, v: jax.Array, allowed: Any) -> jax.Ar
     queries, keys = q.shape[1], k.shape[1]
     allowed = jnp.broadcast_to(allowed, (*allowed.shape[:2], queries, keys))
     allowed = jnp.pad(allowed, [(0, 0), (0, 0), (0, -queries % _TILE), (0, -keys % _TILE)])
-    q, k, v = (jnp.pad(x, [(0, 0), (0, -x.shape[1] % _TILE), (0, 0), (0, 0)]) for x in (q, k, v))
+    q, k, v = (_padded(x, _TILE) for x in (q, k, v))
     blind = ~allowed.any(-1, keepdims=True)
     y = _call(q, k, v, Band(), mask=allowed | blind)
     return jnp.where(blind.swapaxes(1, 2), 0, y)[:, :queries]
@@ -163,6 +167,10 @@ def _call(q: jax.Array, k: jax.Array, v: jax.Array, band: Band, **options: Any) 
         q, k, v, is_causal=band.causal, local_window_size=window, implementation="cudnn", **options
     )
     return y
+
+
+def _padded(x: jax.Array, multiple: int) -> jax.Array:
+    return jnp.pad(x, [(0, 0), (0, -x.shape[1] % multiple), (0, 0), (0, 0)])
 
 
 def _taken(x: jax.Array, order: jax.Array) -> jax.Array:
@@ -191,7 +199,7 @@ def _passes_trial(*kind: Any) -> bool:
 
 def _trial(dtype: Any, size: int, sharers: int, masked: bool, band: Band) -> float:
     """cuDNN's largest relative error, in the result and the gradients, on padded examples."""
-    rng, length = np.random.default_rng(0), _TILE + 9
+    rng, length = np.random.default_rng(0), _TILE + 10
     q, k, v, dy = (
         rng.normal(size=(3, length, heads, size)).astype(dtype)
         for heads in (2 * sharers, 2, 2, 2 * sharers)

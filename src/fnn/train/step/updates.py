@@ -140,6 +140,9 @@ def apply_gradients(
         return after.replace(params=kept, opt_state=scaled)
     _check_gradients(grads, state.params)
     given, params = flatten(grads), flatten(state.params)
+    # An optimizer that takes a norm must see every element that a scalar stands for.
+    scalars = [path for path in given if jnp.ndim(given[path]) < jnp.ndim(params[path])]
+    grads = refill(grads, {p: jnp.broadcast_to(given[p], jnp.shape(params[p])) for p in scalars})
     untrained = {path: leaf for path, leaf in params.items() if path not in given}
     if untrained:
         grads = _dense(grads, state.params)
