@@ -17,8 +17,8 @@ from tests.support import ROOT, python
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def code_of(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M))
+def code_of(page, language="python"):
+    return "\n".join(re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M))
 
 
 def anchors_of(page):
@@ -69,7 +69,9 @@ def test_the_commands_on_users_files_run(tmp_path):
             Image.fromarray(rng.integers(0, 256, (9, 9), np.uint8)).save(folder / name)
         np.save(folder / "x.npy", rng.normal(size=(9, 2)))
         np.save(folder / "y.npy", rng.normal(size=9))
-        for command in re.findall(r"^fnn .*", page.read_text(), re.M):
+        commands = re.findall(r"^fnn .*", code_of(page, "sh"), re.M)
+        assert commands
+        for command in commands:
             words = shlex.split(command, comments=True)
             python("-m", *words, *["--set=train.epochs=1"] * (words[1] == "train"), cwd=folder)
 

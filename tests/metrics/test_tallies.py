@@ -127,13 +127,13 @@ def test_predict_batches_says_when_rows_would_not_line_up():
     x = normal(6, 3)
     with pytest.warns(UserWarning, match="shuffle or drop_last"):
         fnn.predict_batches(nn.Tanh(), {}, {}, fnn.data.Batches(x, 3, shuffle=True))
-    for batches, fn, message in [
+    for batches, method, message in [
         ([x], lambda m, x: x.T, "a row for each example"),
-        ([x, x[:, :2]], None, "cannot join"),
-        (iter([]), None, "no batches"),
+        ([x, x[:, :2]], "__call__", "cannot join"),
+        (iter([]), "__call__", "no batches"),
     ]:
         with pytest.raises(ValueError, match=message):
-            fnn.predict_batches(nn.Tanh(), {}, {}, batches, method=fn)
+            fnn.predict_batches(nn.Tanh(), {}, {}, batches, method=method)
 
 
 @pytest.mark.filterwarnings("ignore:the AUC is rough")

@@ -95,7 +95,8 @@ def test_a_killed_and_a_terminated_pair_end_with_the_weights_of_an_unbroken_one(
         members[1].kill()
         errors = members[0].communicate(timeout=150)[1]
     assert members[0].returncode
-    assert "another process, which has probably died" in errors
+    assert "an exchange with the other processes failed: " in errors
+    assert "If one of them has died" in errors
 
     before = fnn.Checkpoints(run / "checkpoints").latest()
     with cluster(*command, "run", cwd=tmp_path) as members:
