@@ -191,6 +191,7 @@ def test_a_masked_row_adds_nothing_to_the_gradient_and_a_counted_one_spoils_it(
             assert np.isnan(grad).any(1).tolist() == [False, True, False]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("size", [1, 2, 5])
 def test_a_class_of_weight_zero_keeps_its_smoothing_term(size):
     logits, labels, weights = normal(5, 4), np.array([0, 0, 1, 2, -1]), np.array([0, 2, 5, 0.5])

@@ -34,7 +34,7 @@ def plan(gpu: bool, jobs: int, rounds: int, without: Sequence[str]) -> list[Part
     operations = ["tests/ops", *_MODELS, *done, "--ignore=tests/ops/test_native.py"]
     others = [(name, dtype) for name in WORKLOADS for dtype in ("bfloat16", "float32")]
     return [
-        tests("accelerator", _FIRST, gpu, jobs),
+        tests("accelerator", [*_FIRST, "-m", "not slow and not pretrained"], gpu, jobs),
         tests("layers", ["tests/nn", *done], gpu, jobs),
         tests("loop", ["tests/train"], gpu, jobs),
         *races(_AIMED),

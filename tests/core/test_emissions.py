@@ -32,6 +32,7 @@ def ask(model, x, name="aux"):
 X, MASK = normal(10, 4), np.arange(4) < np.arange(10)[:, None] % 4 + 1
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("model", "options"),
     [

@@ -266,6 +266,7 @@ def test_a_function_gives_what_it_gives_in_jax(name, free, tmp_path):
     compare(nn.Sequential((SMOOTH | OTHERS)[name]), tmp_path, free)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("seed", range(int(os.environ.get("FNN_DRAWS", 8))))
 def test_a_random_composition_gives_what_it_gives_in_jax(seed, tmp_path):
     """A layer leaves its axes in an order of its own, which the next function must cope with."""

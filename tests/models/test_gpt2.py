@@ -31,6 +31,7 @@ def test_cached_generation_equals_recomputing_everything(model, params):
     assert np.array_equal(generate(model, converted, PROMPT, 9), tokens[:, 3:])
 
 
+@pytest.mark.thorough
 def test_sampling_follows_the_tempered_top_k_distribution_and_compiles_once(params):
     prompts = np.repeat(PROMPT[:1], 20_000, 0)
     logits = np.float64(MODEL.apply(params, PROMPT[:1])[0, -1])

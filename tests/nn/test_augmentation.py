@@ -32,6 +32,7 @@ def test_each_image_gets_each_choice_equally_often_in_training_alone(layer, choi
     assert np.array_equal(layer.apply({}, IMAGE[None])[0], evaluated)
 
 
+@pytest.mark.thorough
 def test_resized_crops_have_the_areas_and_ratios_that_are_asked_for():
     rows, columns = np.indices((200, 300), "f4")
     images = np.broadcast_to(np.stack([rows, columns], -1), (64, 200, 300, 2))

@@ -41,6 +41,7 @@ WEIGHTS, X = ["**/weight", "!tower/1"], normal(2, 3, 4)
 predict = jax.jit(fnn.predict, static_argnums=0)
 
 
+@pytest.mark.thorough
 def test_weight_norm_changes_no_output_and_folds_back():
     model = fnn.parametrize(PLAIN, WEIGHTS, nn.WeightNorm)
     plain = jax.jit(PLAIN.init)(KEY), jax.tree.map(lambda x: x + 0.5, PLAIN.init_buffers())

@@ -168,6 +168,7 @@ class Zoneout(nn.LSTMCell):
         return 2 * h, ((h + state[0]) / 2, c)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "change",
     [

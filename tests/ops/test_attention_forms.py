@@ -141,6 +141,7 @@ LAYERS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.parametrize(("dtype", "form"), [("float32", FORMS[-1]), ("bfloat16", "xla")])
 def test_twice_the_length_takes_about_twice_the_memory(name, dtype, form):
@@ -299,6 +300,7 @@ TRANSFORMS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_every_transform_works_where_cudnn_is_used(name, calls, monkeypatch):
     monkeypatch.setattr(operation, "is_tuned", lambda: False)  # as on a GPU
@@ -321,6 +323,7 @@ def test_exports_and_plain_keep_the_portable_form(calls):
 NEEDS_FOUR = pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
 
 
+@pytest.mark.thorough
 @NEEDS_FOUR
 @pytest.mark.parametrize(
     ("shape", "batch", "share"), [((4, 1), 4, (1, 4)), ((2, 2), 4, (2, 2)), ((4, 1), 3, (3, 4))]
@@ -401,6 +404,7 @@ def test_asking_for_cudnn_without_a_gpu_raises_except_in_an_exported_program():
     assert_close(fnn.export.inference(fused, params, x)(x), plain.apply(params, x))
 
 
+@pytest.mark.thorough
 def test_a_long_sequence_is_exported_with_a_fixed_or_a_free_length():
     layer = nn.MultiHeadAttention(4, 1, causal=True, window=40)
     params, x = layer.init(KEY), normal(2, formula.BLOCK + 3, 4)

@@ -74,6 +74,7 @@ def test_random_shapes_with_ties_match_the_plain_form(pool, seed):
         assert_close(got, with_gradients(fn, (x,), dy))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("pool", [fnn.ops.max_pool, fnn.ops.avg_pool])
 @pytest.mark.parametrize("stride", [1, 2])
 def test_pooling_works_under_every_transform(pool, stride):

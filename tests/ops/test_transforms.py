@@ -96,6 +96,7 @@ def test_maps_and_loops(problem, monkeypatch):
     assert_close(jax.jit(everything)(x, w), plainly(everything, x, w))
 
 
+@pytest.mark.thorough
 @WITH_KERNELS
 def test_one_cpu_gets_kernels_and_everything_else_gets_xlas_forms(problem):
     loss, x, w = problem

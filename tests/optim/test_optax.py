@@ -169,6 +169,7 @@ def test_a_plateau_follows_the_validation_and_the_history_shows_the_rate(tmp_pat
         fit(line(), climb, optax.chain(rate, plateau), [ONES], validation=[ONES])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("make", [contrib.muon, optax.lamb, lambda _: optax.lbfgs()])
 def test_per_copy_equals_the_layers_written_out(make):
     stacked = nn.Sequential(tower=nn.Repeat(nn.Linear(3, 3), 2), out=MODEL)

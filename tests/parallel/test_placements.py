@@ -125,6 +125,7 @@ def test_the_tuned_lowerings_keep_the_batch_sharded(model, shape, placed):
     assert {*collectives} == {"all-reduce"}
 
 
+@pytest.mark.thorough
 def test_a_hand_written_loop_compiles_once_for_each_shape_and_equals_fit():
     placement, model, data = parallel.fully_sharded("cpu"), stateful_net(), Batches(blobs(), 8)
     state = fnn.TrainState.create(model, SGD, KEY, placement=placement)

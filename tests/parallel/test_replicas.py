@@ -68,6 +68,7 @@ def network(axis_name):
     )
 
 
+@pytest.mark.thorough
 def test_batch_norm_across_a_named_axis_and_the_tuned_layers_equal_the_whole_batch():
     def loss(axis_name, params, x):
         model = network(axis_name)

@@ -37,6 +37,7 @@ def assert_resumes_exactly(make, folder, stops=(2, 6, 9)):
     assert history == whole[1]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("mapped", [False, True])
 def test_large_and_mapped_arrays_go_in_blocks_to_the_same_result(mapped, tmp_path, monkeypatch):
     def make(x, shuffle=True):

@@ -216,6 +216,7 @@ def test_a_label_out_of_range_is_named_by_fit_and_evaluate():
         fnn.evaluate(MODEL, CLASSIFICATION, fit()[0], Batches((x, y), 10))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("middle", "rate", "message"),
     [

@@ -19,6 +19,7 @@ from tests.support import KEY, REGRESSION, assert_identical
 from tests.train.toys import ONES, add, climb, fit, iterate, line, weight
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("placement", [None, fnn.parallel.fully_sharded("cpu")])
 def test_any_tree_runs_validates_and_resumes_as_in_a_plain_loop(placement, tmp_path):
     def step(state, x):

@@ -166,6 +166,7 @@ def test_clipping_comes_from_optax():
     assert sum(moved) ** 0.5 == pytest.approx(0.01, rel=1e-3)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("frozen", "wrt"), [(False, None), (True, None), (False, "weight")])
 def test_lbfgs_finds_the_least_squares_solution(frozen, wrt):
     x, y = normal(30, 3), normal(30)
