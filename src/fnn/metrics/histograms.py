@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fnn.metrics.samples import namespace
+
 _EVEN, _LARGEST = np.float32(2**-6), np.float32(2**24)
 _LEVELS = np.arange(31, dtype=np.int32)
 
@@ -63,7 +65,7 @@ def merge_stack(total: Histograms, stack: Histograms) -> Histograms:
 
 
 def _joined(total: Histograms, stack: Histograms) -> Histograms:
-    xp = total.moments.__array_namespace__()
+    xp = namespace(total.moments)
     every = xp.concatenate([total.bounds[None], stack.bounds])
     bounds = xp.stack([every[:, 0].min(0), every[:, 1].max(0)])
     moments = _add(xp.zeros_like(total.moments), bounds, total.moments[None], every[:1])
@@ -74,7 +76,7 @@ def _joined(total: Histograms, stack: Histograms) -> Histograms:
 def _key(scores: Any) -> Any:
     """The bits of positive floats rise with their values."""
     bits = (abs(scores).astype(np.float32) + _EVEN).view(np.int32) - _EVEN.view(np.int32)
-    return scores.__array_namespace__().where(scores < 0, -bits, bits)
+    return namespace(scores).where(scores < 0, -bits, bits)
 
 
 def _grid(bounds: Any, bins: int) -> tuple[Any, Any]:
@@ -102,7 +104,7 @@ def _moved(moments: Any, scale: Any, shift: Any) -> list[Any]:
 
 def _add(total: Any, bounds: Any, stack: Any, stack_bounds: Any) -> Any:
     """Add a stack of moments to `total`. NumPy does that in place, and passes over empty bins."""
-    xp, (classes, bins) = total.__array_namespace__(), total.shape[2:]
+    xp, (classes, bins) = namespace(total), total.shape[2:]
     (first, level), (own_first, own_level) = _grid(bounds, bins), _grid(stack_bounds, bins)
     starts = xp.arange(2 * classes, dtype=np.int32).reshape(2, classes) * bins - first
     # A line is the bins of one side of one class in one histogram of the stack.

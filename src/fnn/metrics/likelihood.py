@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 
 from fnn.core.errors import ShapeError
 from fnn.core.tally import Tally
-from fnn.metrics.samples import read_decisions
+from fnn.metrics.samples import namespace, read_decisions
 
 
 def perplexity(
@@ -53,4 +53,4 @@ def perplexity(
 
 def _exp_of_mean(sums: Any) -> Any:
     total, weight = sums
-    return total.__array_namespace__().exp(total / weight)
+    return namespace(total).exp(total / weight)

@@ -19,7 +19,7 @@ from fnn.checks.arguments import check_choice, check_int
 from fnn.core.errors import ArgumentError
 from fnn.core.tally import Tally
 from fnn.metrics import histograms
-from fnn.metrics.samples import Decisions, check_binary, ratio, read_decisions
+from fnn.metrics.samples import Decisions, check_binary, namespace, ratio, read_decisions
 
 _MAX_BINS = 2**21  # of all classes together
 # The variance within a bin that rounding can make, in squared widths of a bin.
@@ -117,7 +117,7 @@ def _log_odds(found: Decisions) -> jax.Array:
 
 
 def _area(average: str | None, sums: histograms.Histograms) -> Any:
-    xp = sums.moments.__array_namespace__()
+    xp = namespace(sums.moments)
     counts, distances, squares = sums.moments
     means = ratio(distances, counts)
     variances = xp.maximum(ratio(squares, counts) - means**2, 0).sum(0)

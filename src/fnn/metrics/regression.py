@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from fnn.checks.labels import pair
 from fnn.core.dtypes import widened
 from fnn.core.tally import Tally
-from fnn.metrics.samples import ratio, spread
+from fnn.metrics.samples import namespace, ratio, spread
 
 
 def rmse(predictions: ArrayLike, targets: ArrayLike, *, weights: ArrayLike | None = None) -> Tally:
@@ -95,7 +95,7 @@ class _Spread(NamedTuple):
 
 
 def _around_one_pivot(a: _Spread, b: _Spread) -> _Spread:
-    pivot = a.pivot.__array_namespace__().where(a.weight >= b.weight, a.pivot, b.pivot)
+    pivot = namespace(a.pivot).where(a.weight >= b.weight, a.pivot, b.pivot)
     first = second = 0
     for part in a, b:
         shift = part.pivot - pivot
@@ -108,7 +108,7 @@ def _around_one_pivot(a: _Spread, b: _Spread) -> _Spread:
 def _explained(sums: _Spread) -> Any:
     variation = sums.second - ratio(sums.first**2, sums.weight)
     scores = 1 - ratio(sums.errors, variation, (sums.errors != 0) + 0 * sums.errors)
-    scores = scores.__array_namespace__().where(sums.pivots == 1, scores, float("nan"))
+    scores = namespace(scores).where(sums.pivots == 1, scores, float("nan"))
     return _over_outputs(scores, sums.weight)
 
 

@@ -4,6 +4,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from fnn.checks.labels import pair, read_labels
@@ -81,9 +82,14 @@ def spread(weights: ArrayLike | None, shape: tuple[int, ...]) -> jax.Array:
     return jax.lax.broadcast_in_dim(weights, shape, tuple(range(weights.ndim)))
 
 
+def namespace(x: Any) -> Any:
+    """`jnp` or `np`, whichever `x` is of. NumPy 2.0's scalars have no `__array_namespace__`."""
+    return jnp if isinstance(x, jax.Array) else np
+
+
 def ratio(upper: Any, lower: Any, otherwise: Any = 0.0) -> Any:
     """`upper / lower`, or `otherwise` where that would divide by zero, in NumPy or in JAX."""
-    xp = lower.__array_namespace__()
+    xp = namespace(lower)
     return xp.where(lower == 0, otherwise, upper / xp.where(lower == 0, 1, lower))
 
 
