@@ -47,6 +47,8 @@ def _reduce(step: Step, x: Array, axes: Sequence[int], **_: Any) -> Sequence[Arr
         and 0 not in x.shape
     ):
         return [Array.of(x.graph, x.contents.all()).broadcast(step.shape, ())]
+    if kind == "ReduceMin" and x.dtype == bool:  # to ONNX Runtime 1.23, that of no integers is 0
+        return step.trace(lambda x: ~(~x).any(axes), x)
     y = wrapped(_along(as_numbers(x), kind, axes))
     if x.dtype == bool:  # the maximum of no integers is the lowest, and not zero
         return step.trace(lambda y: y > 0, y)
