@@ -131,10 +131,8 @@ def test_what_would_not_come_back_is_refused_before_anything_is_pruned(bad, tmp_
             checkpoints.save({"w": bad}, step=2)
         with pytest.raises(ValueError, match="must be text"):
             checkpoints.save(TREE, step=2, metrics={1: 0.5})
-    assert sorted(path.name for path in tmp_path.iterdir()) == [
-        ".lock",
-        "000001-step-1.safetensors",
-    ]
+    # Some versions of filelock remove their file.
+    assert {path.name for path in tmp_path.iterdir()} - {".lock"} == {"000001-step-1.safetensors"}
 
 
 @pytest.mark.parametrize("bad", [Path("a"), Colour.RED, len])
