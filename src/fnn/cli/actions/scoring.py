@@ -153,8 +153,7 @@ def _matrix(classes: Sequence[str], confusion: NDArray[Any]) -> Iterator[str]:
         return
     yield "the commonest mistakes (--json has the whole confusion matrix):"
     mistakes = confusion * (1 - np.eye(len(classes), dtype=int))
-    for place in np.argsort(-mistakes, axis=None, kind="stable")[
-        : min(10, np.count_nonzero(mistakes))
-    ]:
-        true, said = divmod(place, len(classes))
+    commonest = np.argsort(-mistakes, axis=None, kind="stable")
+    for place in commonest[: min(10, np.count_nonzero(mistakes))]:
+        true, said = divmod(int(place), len(classes))
         yield f"  {mistakes[true, said]:,} times {classes[said][:28]} for {classes[true][:28]}"

@@ -42,8 +42,8 @@ class ImagePreprocessor:
         if len(shapes := {array.shape for array in arrays}) != 1:
             raise ShapeError(f"a batch needs images of one size; these come to {sorted(shapes)}")
         mean, deviation = np.float32(self._mean), np.float32(self._deviation)
-        batch: NDArray[np.float32] = (np.stack(arrays) * self._scale).astype(np.float32)
-        return (batch - mean) / deviation
+        batch = (np.stack(arrays) * self._scale).astype(np.float32)
+        return np.asarray((batch - mean) / deviation, np.float32)
 
     def save(self, folder: PathLike) -> None:
         self._repository.copy([_FILE], folder)

@@ -42,7 +42,7 @@ def explain(gradient: Gradient, before: TrainState, after: TrainState, batch: Tr
         totals, _ = bind_and_run(gradient.model, before.params, ctx, run, taps=taps)
     except Error as error:
         return str(error)
-    if not np.isfinite(totals.loss.sum):
+    if not jnp.isfinite(totals.loss.sum):
         for tap, copy in unstacked(taps.seen):
             if first_bad(tap.output, ""):
                 return f"the output of {tap.label}{_in(copy)} is the first that is not finite"
