@@ -31,6 +31,11 @@ def is_half(dtype: Any) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4)
 
 
+def namespace(x: Any) -> Any:
+    """`jnp` or `np`, whichever `x` is of. NumPy 2.0's scalars have no `__array_namespace__`."""
+    return jnp if isinstance(x, jax.Array) else np
+
+
 def to_array(x: ArrayLike, name: str = "the input") -> jax.Array:
     """`jnp.asarray`, which refuses integers that it would wrap around."""
     return jnp.asarray(check_integers(name, x))

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fnn.metrics.samples import namespace
+from fnn.core.dtypes import namespace
 
 _EVEN, _LARGEST = np.float32(2**-6), np.float32(2**24)
 _LEVELS = np.arange(31, dtype=np.int32)

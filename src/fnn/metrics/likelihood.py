@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from fnn.core.dtypes import namespace
 from fnn.core.errors import ShapeError
 from fnn.core.tally import Tally
-from fnn.metrics.samples import namespace, read_decisions
+from fnn.metrics.samples import read_decisions
 
 
 def perplexity(

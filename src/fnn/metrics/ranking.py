@@ -16,10 +16,11 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from fnn.checks.arguments import check_choice, check_int
+from fnn.core.dtypes import namespace
 from fnn.core.errors import ArgumentError
 from fnn.core.tally import Tally
 from fnn.metrics import histograms
-from fnn.metrics.samples import Decisions, check_binary, namespace, ratio, read_decisions
+from fnn.metrics.samples import Decisions, check_binary, ratio, read_decisions
 
 _MAX_BINS = 2**21  # of all classes together
 # The variance within a bin that rounding can make, in squared widths of a bin.

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from fnn.checks.labels import pair
-from fnn.core.dtypes import widened
+from fnn.core.dtypes import namespace, widened
 from fnn.core.tally import Tally
-from fnn.metrics.samples import namespace, ratio, spread
+from fnn.metrics.samples import ratio, spread
 
 
 def rmse(predictions: ArrayLike, targets: ArrayLike, *, weights: ArrayLike | None = None) -> Tally:

@@ -4,12 +4,11 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
 from fnn.checks.labels import pair, read_labels
 from fnn.checks.values import in_range, is_distribution, nan_where, require
-from fnn.core.dtypes import to_array, widened
+from fnn.core.dtypes import namespace, to_array, widened
 from fnn.core.errors import ArgumentError, ShapeError
 
 Average: TypeAlias = Literal["auto", "macro", "micro", "weighted", "binary"] | None
@@ -80,11 +79,6 @@ def spread(weights: ArrayLike | None, shape: tuple[int, ...]) -> jax.Array:
             f"weights must have the shape {shape}, or that of its leading axes; got {weights.shape}"
         )
     return jax.lax.broadcast_in_dim(weights, shape, tuple(range(weights.ndim)))
-
-
-def namespace(x: Any) -> Any:
-    """`jnp` or `np`, whichever `x` is of. NumPy 2.0's scalars have no `__array_namespace__`."""
-    return jnp if isinstance(x, jax.Array) else np
 
 
 def ratio(upper: Any, lower: Any, otherwise: Any = 0.0) -> Any:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from fnn.checks.arguments import check_int
 from fnn.core.context import Buffers, Context, Params
+from fnn.core.dtypes import namespace
 from fnn.core.errors import ArgumentError, ShapeError
 from fnn.core.module import Module, call
 from fnn.core.paths import Tree
@@ -127,7 +128,7 @@ def generate(
     length, room = _sizes(model, real, check_int("steps", steps))
     choice = sampler(key, temperature, top_k, top_p, repetition_penalty)
     tokens, real = prompts.resized(tokens, length), prompts.resized(real, length)
-    whole = real.__array_namespace__().pad(real, [(0, 0), (0, room - 1)], constant_values=True)
+    whole = namespace(real).pad(real, [(0, 0), (0, room - 1)], constant_values=True)
     job = _Job(params, buffers or {}, choice, stops, whole if _takes_mask(model) else None)
 
     progress = _begin(model, job, tokens, real, room)

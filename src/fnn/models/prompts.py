@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fnn.core.dtypes import check_integers
+from fnn.core.dtypes import check_integers, namespace
 from fnn.core.errors import ArgumentError, ShapeError
 from fnn.core.paths import describe
 
@@ -49,7 +49,7 @@ def read(prompt: Any, mask: Any, vocabulary: int | None) -> tuple[Any, Any]:
 def resized(array: Any, length: int) -> Any:
     """With more padding on the left, or less."""
     extra = max(length - array.shape[1], 0)
-    return array.__array_namespace__().pad(array, [(0, 0), (extra, 0)])[:, -length:]
+    return namespace(array).pad(array, [(0, 0), (extra, 0)])[:, -length:]
 
 
 def _check(tokens: Any, mask: Any, vocabulary: int | None) -> None:

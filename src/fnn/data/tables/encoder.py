@@ -5,11 +5,10 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
+from fnn.core.dtypes import namespace
 from fnn.core.errors import FileError, ShapeError
 from fnn.files import PathLike, local, write_text
 
@@ -120,7 +119,7 @@ class TableEncoder:
         features = [*_features(self.columns)]
         if all(feature.way == "value" for feature in features):
             return codes
-        xp: Any = jnp if isinstance(codes, jax.Array) else np
+        xp = namespace(codes)
         # Features of one way are computed together, so that a wide table costs few operations.
         places = sorted(range(len(features)), key=lambda i: features[i].way)
         parts = []
